@@ -17,7 +17,7 @@ TRAIN = ROOT / "scripts" / "train.py"
 
 @contextmanager
 def started(*arguments, cwd=None, **variables):
-    path = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "scripts"))
+    path = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "scripts"))
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables},

@@ -1,0 +1,1 @@
+"""The update in two passes over memory: the gradients' norms, and then the whole step."""

@@ -1,0 +1,160 @@
+"""One tensor's step, as the reference, the CPU kernel and the Triton kernels all read it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+"""This many elements of an 8-bit moment, in memory order, share one scale."""
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(slots=True, eq=False)
+class Settings:
+    """The options of one parameter group, with torch's meanings."""
+
+    adam: bool
+    lr: float | Tensor
+    """A tensor is 0-dim and on the weights' device, and is not read on the host."""
+    beta1: float
+    """For SGD, the momentum."""
+    beta2: float = 0.0
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    decoupled: bool = False
+    maximize: bool = False
+    dampening: float = 0.0
+    nesterov: bool = False
+
+    @property
+    def ratio_bound(self) -> float:
+        """The largest `exp_avg / sqrt(exp_avg_sq)` that exact Adam can reach. 8-bit moments are held to it."""
+        if self.beta1**2 >= self.beta2:
+            return math.inf
+        return (1 - self.beta1) / math.sqrt((1 - self.beta2) * (1 - self.beta1**2 / self.beta2))
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """All that one tensor's step reads and writes. A kernel may be given only a job that `fits`."""
+
+    settings: Settings
+    weight: Tensor
+    """The model's. If it is half, there is either a `master` or `extra_bits`."""
+    grad: Tensor
+    """float32 or half. It is never written."""
+    step: Tensor | None = None
+    """The float32 count of steps, which the kernel raises by one. Adam and all 8-bit storage need it."""
+    exp_avg: Tensor | None = None
+    """float32, or int8 with `exp_avg_scale`. For SGD, the momentum buffer if there is one."""
+    exp_avg_sq: Tensor | None = None
+    """float32, or uint8 with `exp_avg_sq_scale`."""
+    max_exp_avg_sq: Tensor | None = None
+    """float32, for amsgrad."""
+    master: Tensor | None = None
+    extra_bits: Tensor | None = None
+    exp_avg_scale: Tensor | None = None
+    exp_avg_sq_scale: Tensor | None = None
+    ema: Tensor | None = None
+    """A float32 average, which moves toward the new precise weight."""
+    first_step: bool = False
+    """SGD's momentum buffer is new, and becomes the gradient itself."""
+    weight_leads: bool = False
+    """Where the master no longer rounds to the weight, someone wrote to the weight, and that value counts."""
+
+    def fits(self) -> bool:
+        """Whether the tensors are what a walk over raw memory assumes: dense, in one order, of these dtypes."""
+        weight, adam, narrow = self.weight, self.settings.adam, self.exp_avg_scale is not None
+        half = weight.dtype is not torch.float32
+        if not (
+            weight.dtype in DTYPES
+            and self.grad.dtype in DTYPES
+            and (self.master is not None) + (self.extra_bits is not None) == half
+            and (self.exp_avg is not None or not (adam or narrow))
+            and (self.exp_avg_sq is not None) == adam
+            and (self.exp_avg_sq_scale is not None) == (adam and narrow)
+            and (self.max_exp_avg_sq is None or (adam and not narrow))
+            and (self.step is not None or not (adam or narrow or self.extra_bits is not None))
+            and is_dense(weight)
+        ):
+            return False
+        device, shape, strides = weight.device, weight.shape, weight.stride()
+        for tensor, dtype in (
+            (self.grad, self.grad.dtype),
+            (self.exp_avg, torch.int8 if narrow else torch.float32),
+            (self.exp_avg_sq, torch.uint8 if narrow else torch.float32),
+            (self.max_exp_avg_sq, torch.float32),
+            (self.master, torch.float32),
+            (self.extra_bits, torch.int8),
+            (self.ema, torch.float32),
+        ):
+            if tensor is not None and not (
+                _is_plain(tensor)
+                and tensor.dtype is dtype
+                and tensor.device == device
+                and tensor.shape == shape
+                and (tensor.stride() == strides or same_order(tensor, weight))
+            ):
+                return False
+        blocks = -(-weight.numel() // BLOCK)
+        return (
+            _is_vector(self.step, torch.float32, 1, device)
+            and _is_vector(self.exp_avg_scale, torch.bfloat16, blocks, device)
+            and _is_vector(self.exp_avg_sq_scale, torch.bfloat16, blocks, device)
+        )
+
+
+class Kernels(Protocol):
+    """One formulation of the two passes. All tensors of a call are on one device, and none is empty."""
+
+    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The 2-norm of each tensor, and last that of all together, in float64.
+
+        The tensors are dense and of `DTYPES`. A norm is finite exactly when all of its elements are.
+        """
+
+    def step(self, jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
+        """Step with the gradients over `divisor`, or change nothing at all if the 0-dim bool `skip` is true.
+
+        A tensor `divisor` is 0-dim and float64, and may lie beyond float32's range. Each `ema` moves by `ema_rate`
+        of its distance to the weight. The caller tells autograd of the writes.
+        """
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of real memory, in any order of the dimensions."""
+    return _is_plain(tensor) and (tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous())
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A view of a dense tensor as a vector, in memory order."""
+    return (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).view(-1)
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of one shape lie alike in memory. The stride of a dimension of size 1 means nothing."""
+    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(one == other for size, one, other in strides if size > 1)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_neg()
+
+
+def _is_vector(tensor: Tensor | None, dtype: torch.dtype, length: int, device: torch.device) -> bool:
+    return tensor is None or (
+        _is_plain(tensor)
+        and tensor.dtype is dtype
+        and tensor.numel() == length
+        and tensor.device == device
+        and tensor.is_contiguous()
+    )
