@@ -38,8 +38,9 @@ def decode_moment(codes: Tensor, scales: Tensor) -> Tensor:
 
 def encode_moment(values: Tensor, dtype: torch.dtype, bits: Tensor | None) -> tuple[Tensor, Tensor]:
     """The codes, and a bfloat16 scale for each block. Without random `bits`, it rounds to nearest."""
-    signed, sizes = dtype is torch.int8, values.abs()
-    sizes = sizes.clamp(max=torch.finfo(torch.bfloat16).max)  # An infinite scale would turn its block into NaN.
+    signed, largest = dtype is torch.int8, torch.finfo(torch.bfloat16).max
+    # A scale that is not finite would turn its whole block into NaN.
+    sizes = values.abs().nan_to_num(nan=largest).clamp(max=largest)
     peaks = torch.nn.functional.pad(sizes, (0, -len(sizes) % BLOCK)).view(-1, BLOCK).amax(1)
     peaks = peaks.clamp(min=torch.finfo(torch.float32).tiny)
     scales = ((peaks.view(torch.int32) + 0xFFFF) >> 16).to(torch.int16).view(torch.bfloat16)  # Rounded up.

@@ -1,0 +1,68 @@
+"""Jobs of every kind, and the comparisons that the tests of all kernels share."""
+
+import dataclasses
+
+import torch
+
+from updaters._kernels import reference
+from updaters._kernels.job import DTYPES, Settings
+from updaters._kernels.verify import copy_job, differing_field, sample_job, tensors_of
+
+CPU = torch.device("cpu")
+ADAM = Settings(adam=True, lr=0.1, beta1=0.9, beta2=0.999, eps=1e-3)
+SGD = Settings(adam=False, lr=0.1, beta1=0.9)
+SETTINGS = {
+    "adam": ADAM,
+    "adam-decay-maximize": dataclasses.replace(ADAM, weight_decay=0.1, maximize=True),
+    "adam-no-momentum": dataclasses.replace(ADAM, beta1=0.0, beta2=0.5),
+    "adamw": dataclasses.replace(ADAM, weight_decay=0.1, decoupled=True),
+    "sgd": dataclasses.replace(SGD, beta1=0.0),
+    "sgd-dampening-maximize": dataclasses.replace(SGD, dampening=0.3, maximize=True),
+    "sgd-nesterov-decay": dataclasses.replace(SGD, nesterov=True, weight_decay=0.1),
+}
+STORAGES = {f"{str(dtype)[6:]}-{bits}": {"dtype": dtype, "state_bits": bits} for dtype in DTYPES for bits in (32, 8)}
+
+
+def make_job(settings="adamw", storage="float32-32", shape=(1_061,), **options):
+    """The names are keys of SETTINGS and STORAGES. The options are `amsgrad`, `ema` and `seed`."""
+    return sample_job(dataclasses.replace(SETTINGS[settings]), shape, **STORAGES[storage], **options)
+
+
+def every_job(shape=(1_061,)):
+    return [make_job(settings, storage, shape, ema=True) for settings in SETTINGS for storage in STORAGES]
+
+
+def clone(job, device=CPU):
+    return copy_job(job, device)
+
+
+def with_tensors(job, change):
+    """A job with `change(tensor)` in place of each tensor."""
+    return dataclasses.replace(job, **{name: change(tensor) for name, tensor in tensors_of(job).items()})
+
+
+def channels_last(job):
+    return with_tensors(job, lambda each: each.to(memory_format=torch.channels_last) if each.ndim == 4 else each)
+
+
+def unaligned(job):
+    """Each tensor is a view that starts one element into its storage."""
+    return with_tensors(job, lambda each: each.new_empty(each.numel() + 1)[1:].view(each.shape).copy_(each))
+
+
+def assert_close(got, expected):
+    assert differing_field(clone(got), clone(expected)) is None, differing_field(clone(got), clone(expected))
+
+
+def assert_identical(got, expected):
+    for name, tensor in tensors_of(expected).items():
+        torch.testing.assert_close(getattr(got, name).cpu(), tensor.cpu(), rtol=0, atol=0, equal_nan=True, msg=name)
+
+
+def assert_steps_as_the_reference(kernels, jobs, divisor=3.0, skip=None, ema_rate=0.25):
+    assert all(job.fits() for job in jobs)
+    expected = [clone(job, job.weight.device) for job in jobs]
+    kernels.step(jobs, divisor, skip, ema_rate)
+    reference.step(expected, divisor, skip, ema_rate)
+    for job, other in zip(jobs, expected, strict=True):
+        assert_close(job, other)
