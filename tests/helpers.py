@@ -4,11 +4,14 @@ import copy
 import io
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map_only
+
+DATA = Path(__file__).parent / "data"
 
 # The tests' graphs are tiny and many, so compiling them is most of the time.
 QUICK_COMPILES = (

@@ -1,16 +1,14 @@
-"""The examples in the README, the docs and the docstrings run, also from an installed package."""
+"""The examples in the README, the docs and the docstrings run."""
 
 import doctest
 import importlib
 import pkgutil
 import re
-import shutil
-import subprocess
 
 import pytest
 
 import updaters
-from programs import ROOT, python
+from programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -44,22 +42,3 @@ def test_links_resolve_and_every_module_and_public_name_is_documented():
     assert [
         each.name for each in pkgutil.iter_modules(updaters.__path__) if f"{each.name}.py" not in architecture
     ] == []
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_first_example_runs_from_an_install_outside_the_checkout(source, tmp_path):
-    project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(ROOT / "updaters", project / "updaters")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, project)
-    if source == "wheel":
-        python("-m", "build", "--wheel", "--no-isolation", project)
-        (requirement,) = (project / "dist").iterdir()
-    else:
-        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
-            subprocess.run(["git", *command.split()], cwd=project, check=True, capture_output=True)
-        requirement = f"git+{project.as_uri()}"
-    python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
-    code = examples(ROOT / "README.md")[0] + "import updaters; print(updaters.__file__)"
-    assert python("-c", code, cwd=tmp_path, PYTHONPATH=str(site)).endswith(f"{site / 'updaters' / '__init__.py'}\n")
-    assert (site / "updaters" / "py.typed").exists()

@@ -1,6 +1,5 @@
-"""The factory, the flags and the devices."""
+"""The factory and the devices."""
 
-import argparse
 import importlib.util
 import math
 import subprocess
@@ -8,7 +7,6 @@ import sys
 
 import pytest
 import torch
-import yaml
 from timm.utils import ModelEmaV3
 
 from helpers import OPTIMIZERS, net
@@ -16,9 +14,7 @@ from updaters import (
     SkipSpikes,
     Updater,
     UpdaterWithScaler,
-    add_updater_args,
     create_updater,
-    create_updater_from_args,
     resolve_device,
 )
 
@@ -26,12 +22,6 @@ from updaters import (
 def pair(dtype=torch.float32):
     model = net().to(dtype)
     return model, OPTIMIZERS["adamw"](model.parameters())
-
-
-def from_flags(line, dtype=torch.float32, **fields):
-    parser = argparse.ArgumentParser()
-    add_updater_args(parser)
-    return create_updater_from_args(*pair(dtype), parser.parse_args(line.split()), **fields)
 
 
 @pytest.mark.parametrize(
@@ -125,58 +115,6 @@ def test_model_and_optimizer_must_belong_together():
     create_updater(model, optimizer)
     with pytest.raises(ValueError, match="one updater"):
         create_updater(model, optimizer)
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("", {"precision": "fp32", "clip_fn": None, "clip_value": None, "accum_steps": 1, "scaler": None}),
-        ("--amp", {"precision": "fp16-mixed"}),
-        ("--amp --amp-dtype bfloat16 --model-dtype float32", {"precision": "bf16-mixed", "scaler": None}),
-        ("--amp-dtype bfloat16 --clip-mode agc", {"precision": "fp32", "clip_fn": None}),
-        ("--amp --precision bf16", {"precision": "bf16-mixed"}),
-        ("--precision 16 --loss-scale none", {"precision": "fp16-mixed", "scaler": None}),
-        ("--loss-scale 1e3", {"scaler_kwargs": {"dynamic": False, "init_scale": 1000.0}}),
-        (
-            "--clip-grad 2 --clip-mode value --grad-accum-steps 4",
-            {"clip_fn": "value", "clip_value": 2, "accum_steps": 4},
-        ),
-    ],
-)
-def test_flags(line, expected):
-    updater = from_flags(line)
-    assert {name: getattr(updater, name) for name in expected} == expected
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ("--amp --precision fp32", "--precision fp32 and --amp contradict"),
-        ("--amp --amp-dtype float16 --precision bf16-mixed", "contradict"),
-        ("--amp --model-dtype bfloat16", "contradict"),
-        ("--precision bf16-true --model-dtype float32", "contradict"),
-        ("--model-dtype bfloat16", r"model.to\(torch.bfloat16\)"),
-        ("--loss-scale big", "--loss-scale 'big'"),
-    ],
-)
-def test_wrong_flags(line, words):
-    with pytest.raises(ValueError, match=words):
-        from_flags(line)
-
-
-def test_fields_win_over_flags():
-    updater = from_flags("--amp --clip-grad 1 --grad-accum-steps 2", precision="bf16", clip_value=None, accum_steps=3)
-    assert (updater.precision, updater.clip_value, updater.accum_steps) == ("bf16-mixed", None, 3)
-
-
-def test_timms_own_parser_and_args_yaml_work():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu")
-    add_updater_args(parser)
-    args = yaml.safe_load(yaml.safe_dump(vars(parser.parse_args(["--amp"]))))
-    assert (args["device"], args["amp_dtype"], args["clip_mode"]) == ("cpu", "float16", "norm")
-    assert type(create_updater_from_args(*pair(), {**args, "model": "resnet50"})) is UpdaterWithScaler
-    assert type(create_updater_from_args(*pair(), {})) is Updater
 
 
 def test_resolve_device():

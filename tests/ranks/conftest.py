@@ -1,5 +1,5 @@
 import pytest
-from ranks import Ranks
+from pool import Ranks
 
 
 def _pool(size):

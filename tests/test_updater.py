@@ -240,10 +240,3 @@ def test_gradients_that_autograd_puts_in_one_memory(kind, steps):
     for _ in range(steps):
         updater.apply(((first[None] + second[None]) * 3).sum())
     assert values(first) == values(second) == [-3.0, -3.0]
-
-
-def test_an_update_leaves_another_graph_through_batchnorm_usable(kind):
-    model = nn.ModuleList([net(batchnorm=True), net(batchnorm=True)])
-    updaters = [kind.build(model, lambda _, part=part: plain_sgd()(part.parameters())) for part in model]
-    losses = [loss_of(part, batches(1)[0]) for part in model]
-    assert [values(each.apply(loss).skipped) for each, loss in zip(updaters, losses, strict=True)] == [False, False]

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from timm.utils import CheckpointSaver, ModelEmaV3, NativeScaler
 from torch import nn
 
 from helpers import (
+    DATA,
     OPTIMIZERS,
     Kind,
     Weights,
@@ -32,7 +32,7 @@ from helpers import (
 from updaters import LossScaler, SkipSpikes, Updater, UpdaterWithScaler
 
 EAGER = Kind(UpdaterWithScaler, "cpu")
-FORMAT_1 = Path(__file__).parent / "data" / "format_1.pt"
+FORMAT_1 = DATA / "format_1.pt"
 
 
 def full(kind, seed=0):
@@ -266,3 +266,29 @@ def test_numpy_arguments_are_saved_as_plain_numbers(scaled_kind):
     updater.load_state_dict(updater.state_dict(), num_updates=np.int64(3))
     push(updater, [1.0])
     assert through_a_file(updater.state_dict())["updater"]["window"]["unit"] == 2
+
+
+def keys_of(state):
+    """The keys at every level, without the values."""
+    if isinstance(state, dict):
+        return {key: keys_of(value) for key, value in state.items()}
+    return [keys_of(each) for each in state if isinstance(each, dict)] if isinstance(state, list) else None
+
+
+def test_an_ordinary_state_has_exactly_the_released_keys(kind):
+    """torch.distributed.checkpoint raises for a key that its files lack, so a new one would lock out old runs."""
+    updater, released = full(kind), torch.load(FORMAT_1, weights_only=True)["updater"]
+    run(updater, rough_batches()[:9], weighted=True, flush=False)
+    if not kind.scales:
+        del released["grad_scaler"]
+    # These keys belong to torch and timm, and follow their versions.
+    groups = released["optimizer"]["param_groups"] = OPTIMIZERS["adamw"](net().parameters()).state_dict()[
+        "param_groups"
+    ]
+    groups[0]["initial_lr"] = 0.01
+    for entry, scheduler in zip(released["updater"]["schedulers"], updater.scheduler, strict=True):
+        entry["state"] = scheduler.state_dict()
+    assert keys_of(updater.state_dict()) == keys_of(released)
+    updater.flush()
+    released["updater"]["window"] = None
+    assert keys_of(updater.state_dict()) == keys_of(released)
