@@ -1,12 +1,14 @@
 # Each target builds the environment that it needs, and builds it again when pyproject.toml changes.
+# Installing the package also compiles the native kernel, so a change to that does the same.
 PYTHON ?= python3
 BIN := .venv/bin
 XLA := .venv-xla/bin
+SOURCES := pyproject.toml setup.py $(wildcard updaters/_kernels/csrc/*.[ch])
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # torch_xla 2.9 has wheels for these platforms only.
 HAS_XLA := $(shell $(PYTHON) -c "import platform, sys; print(platform.system() == 'Linux' and platform.machine() == 'x86_64' and sys.version_info < (3, 14))")
 
-.PHONY: demo test lint test-current test-xla bench bench-xla prove
+.PHONY: demo test lint test-current test-xla test-asan bench bench-xla prove
 
 demo: .venv/has-train
 	$(BIN)/python scripts/train.py $(ARGS)
@@ -30,6 +32,12 @@ test-xla:
 	@echo "Skipping torch 2.9 and the XLA tests: torch_xla 2.9 has no wheel for this platform and Python."
 endif
 
+# The native kernel's tests, on a copy of the package that is built with GCC's AddressSanitizer.
+test-asan: .venv/has-dev
+	CFLAGS="-g -fsanitize=address" $(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/kernels/test_native.py
+
 bench: .venv/has-bench
 	$(BIN)/python scripts/benchmark.py $(ARGS)
 
@@ -42,12 +50,12 @@ prove: .venv/has-train .venv/has-lm
 
 .NOTPARALLEL:
 
-.venv/has-%: pyproject.toml
+.venv/has-%: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
-.venv-xla/has-all: pyproject.toml
+.venv-xla/has-all: $(SOURCES)
 	test -x $(XLA)/pip || $(PYTHON) -m venv .venv-xla
 	$(XLA)/python -m pip install --quiet --editable ".[xla,train,dev]"
 	touch $@

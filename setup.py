@@ -1,0 +1,48 @@
+"""Builds the native CPU kernel: a plain C library that ctypes loads, and that the package can do without."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+# The loops vectorise only without errno and traps. Without contraction, all instruction sets give the same bits.
+FLAGS = ["-std=c11", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
+MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise"]
+
+
+class BuildLibrary(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return f"{Path(*fullname.split('.'))}.so"  # The same name for every Python and platform.
+
+    def get_export_symbols(self, ext: Extension) -> list[str]:
+        return []  # It has no PyInit function.
+
+    def build_extension(self, ext: Extension) -> None:
+        flags = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else FLAGS
+        # On Linux the library shares torch's OpenMP runtime. Elsewhere a second runtime can abort the process.
+        if sys.platform == "linux":
+            ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
+            try:
+                return super().build_extension(ext)
+            except CCompilerError:
+                self.warn("Building with OpenMP failed. Without it, the native kernel runs on one thread.")
+        ext.extra_compile_args, ext.extra_link_args = flags, []
+        super().build_extension(ext)
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+library = Extension(
+    "updaters._kernels.csrc.libnative",
+    sources=["updaters/_kernels/csrc/native.c"],
+    depends=["updaters/_kernels/csrc/formats.h", "setup.py"],
+    libraries=[] if sys.platform == "win32" else ["m"],
+    optional=True,
+)
+setup(ext_modules=[library], cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython})

@@ -1,0 +1,277 @@
+/* The two passes on the CPU. reference.py defines what they compute, and native.py calls them.
+
+   Threads take chunks of a tensor. A chunk goes tile by tile through short loops, which keep the tile in the first
+   cache. Only correctly rounded operations are used, in a fixed order and with no fused multiply-add, so that all
+   instruction sets and all numbers of threads give the same bits. */
+
+#include <stdlib.h>
+
+#include "formats.h"
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
+
+enum { CHUNK = 32768, TILE = 256, LANES = 32 };
+
+/* native.py packs these three, field by field. */
+typedef struct {
+    int64_t count, dtype;
+    const void *data;
+} Array;
+
+typedef struct {
+    double lr, beta1, beta2, eps, weight_decay, dampening, ratio_bound;
+    int64_t adam, decoupled, maximize, nesterov;
+} Settings;
+
+typedef struct {
+    Array grad;
+    void *weight, *exp_avg, *exp_avg_sq;
+    float *step, *max_exp_avg_sq, *master, *ema;
+    int8_t *extra_bits;
+    uint16_t *exp_avg_scale, *exp_avg_sq_scale;
+    int64_t dtype, first_step, weight_leads;
+    Settings settings;
+} Job;
+
+/* ---- The norm */
+
+/* In float64, the square of a float32 is exact, and neither overflows nor vanishes. */
+INLINE double sum_squares(const void *data, int dtype, int count) {
+    const float *singles = data;
+    const uint16_t *halves = data;
+    double sums[LANES] = {0};
+    for (int start = 0; start < count; start += TILE) {
+        int length = least(TILE, count - start);
+        float buffer[TILE];
+        const float *values = buffer;
+        if (length < TILE) memset(buffer, 0, sizeof buffer);
+        if (dtype != FLOAT32) EACH(i, length) buffer[i] = from_half(halves[start + i], dtype);
+        else if (length < TILE) EACH(i, length) buffer[i] = singles[start + i];
+        else values = singles + start;
+        EACH(row, TILE / LANES) EACH(i, LANES) sums[i] += (double)values[row * LANES + i] * values[row * LANES + i];
+    }
+    double sum = 0;
+    EACH(i, LANES) sum += sums[i];
+    return sum;
+}
+
+INLINE double norm_chunk(const Array *array, int64_t start, int count) {
+    if (array->dtype == FLOAT32) return sum_squares((const float *)array->data + start, FLOAT32, count);
+    const uint16_t *halves = (const uint16_t *)array->data + start;
+    return array->dtype == BFLOAT16 ? sum_squares(halves, BFLOAT16, count) : sum_squares(halves, FLOAT16, count);
+}
+
+/* ---- The step */
+
+/* What is the same for all elements of a job. It is worked out in float64. */
+typedef struct {
+    float unscale[2]; /* Two factors, because their product can lie beyond float32's range. */
+    float shrink, decay, lr, beta1, beta2, share1, share2, correction2, eps, inverse_bound, ema_rate;
+    uint32_t seed;
+} Factors;
+
+static Factors factors_of(const Job *job, double divisor, double ema_rate) {
+    const Settings *s = &job->settings;
+    double step = job->step ? *job->step : 0;
+    int exponent = 0;
+    if (isfinite(divisor)) frexp(divisor, &exponent);
+    double power_of_two = ldexp(1, -exponent / 2);
+    return (Factors){
+        .unscale = {(s->maximize ? -1 : 1) / divisor / power_of_two, power_of_two},
+        .shrink = s->decoupled ? 1 - s->lr * s->weight_decay : 1,
+        .decay = s->decoupled ? 0 : s->weight_decay,
+        .lr = s->adam ? s->lr / (1 - pow(s->beta1, step)) : s->lr,
+        .beta1 = s->beta1,
+        .beta2 = s->beta2,
+        .share1 = 1 - (s->adam ? s->beta1 : s->dampening),
+        .share2 = 1 - s->beta2,
+        .correction2 = s->adam ? 1 / sqrt(1 - pow(s->beta2, step)) : 1,
+        .eps = s->eps,
+        .inverse_bound = 1 / s->ratio_bound,
+        .ema_rate = ema_rate,
+        .seed = mix((uint32_t)(int64_t)step),
+    };
+}
+
+/* As torch's, which is exact at both ends. */
+INLINE float interpolate(float from, float to, float share) {
+    return (share < 0.5f ? from : to) + (share < 0.5f ? share : share - 1) * (to - from);
+}
+
+/* NaN in `b` comes through. */
+INLINE float larger(float a, float b) { return a > b ? a : b; }
+
+INLINE void adam(float *restrict weight, const float *restrict grad, float *restrict mean, float *restrict square,
+                 float *restrict peak, int amsgrad, int bounded, Factors f, int count) {
+    EACH(i, count) {
+        float m = mean[i] = interpolate(mean[i], grad[i], f.share1);
+        float v = square[i] = f.beta2 * square[i] + f.share2 * grad[i] * grad[i];
+        if (amsgrad) v = peak[i] = larger(peak[i], v);
+        float spread = bounded ? larger(fabsf(m) * f.inverse_bound, sqrtf(v)) : sqrtf(v);
+        weight[i] = weight[i] * f.shrink - f.lr * (m / (spread * f.correction2 + f.eps));
+    }
+}
+
+INLINE void sgd(float *restrict weight, float *restrict grad, float *restrict momentum, const Job *job, Factors f,
+                int count) {
+    const float *direction = grad;
+    if (job->exp_avg) {
+        if (job->first_step) EACH(i, count) momentum[i] = grad[i];
+        else EACH(i, count) momentum[i] = f.beta1 * momentum[i] + f.share1 * grad[i];
+        if (job->settings.nesterov) EACH(i, count) grad[i] += f.beta1 * momentum[i];
+        else direction = momentum;
+    }
+    EACH(i, count) weight[i] = weight[i] * f.shrink - f.lr * direction[i];
+}
+
+INLINE void read_grad(float *restrict grad, const void *data, int64_t at, int dtype, Factors f, int count) {
+    EACH(i, count) {
+        float value = dtype == FLOAT32 ? ((const float *)data)[at + i] : from_half(((const uint16_t *)data)[at + i], dtype);
+        grad[i] = value * f.unscale[0] * f.unscale[1];
+    }
+}
+
+INLINE void read_half_weight(float *restrict weight, const Job *job, int64_t at, int dtype, int count) {
+    const uint16_t *restrict halves = (uint16_t *)job->weight + at;
+    if (job->extra_bits) decode_weights(weight, halves, job->extra_bits + at, dtype, count);
+    else if (job->weight_leads) EACH(i, count) {
+        float written = from_half(halves[i], dtype);
+        weight[i] = from_half(to_half(weight[i], dtype), dtype) == written ? weight[i] : written;
+    }
+}
+
+INLINE void write_half_weight(const float *restrict weight, const Job *job, int64_t at, const uint32_t *random,
+                              int dtype, int count) {
+    uint16_t *restrict halves = (uint16_t *)job->weight + at;
+    if (job->extra_bits) encode_weights(weight, halves, job->extra_bits + at, random, dtype, count);
+    else EACH(i, count) halves[i] = to_half(weight[i], dtype);
+}
+
+INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
+    /* What is stored in float32 is stepped in place, and all else in these buffers. */
+    _Alignas(64) float grad[TILE], weights[TILE], means[TILE], squares[TILE];
+    _Alignas(64) uint32_t random[TILE];
+    int narrow = job->exp_avg_scale != NULL, is_adam = job->settings.adam;
+    float *weight = job->extra_bits ? weights : (job->master ? job->master : (float *)job->weight) + at;
+    float *mean = narrow || !job->exp_avg ? means : (float *)job->exp_avg + at;
+    float *square = narrow || !is_adam ? squares : (float *)job->exp_avg_sq + at;
+
+    if (job->grad.dtype == FLOAT32) read_grad(grad, job->grad.data, at, FLOAT32, f, count);
+    if (job->grad.dtype == BFLOAT16) read_grad(grad, job->grad.data, at, BFLOAT16, f, count);
+    if (job->grad.dtype == FLOAT16) read_grad(grad, job->grad.data, at, FLOAT16, f, count);
+    if (job->dtype == BFLOAT16) read_half_weight(weight, job, at, BFLOAT16, count);
+    if (job->dtype == FLOAT16) read_half_weight(weight, job, at, FLOAT16, count);
+    if (narrow) decode_moments(means, (uint8_t *)job->exp_avg + at, job->exp_avg_scale + at / BLOCK, 1, count);
+    if (narrow && is_adam)
+        decode_moments(squares, (uint8_t *)job->exp_avg_sq + at, job->exp_avg_sq_scale + at / BLOCK, 0, count);
+
+    if (f.decay != 0) EACH(i, count) grad[i] += f.decay * weight[i];
+    if (!is_adam) sgd(weight, grad, mean, job, f, count);
+    else if (narrow) adam(weight, grad, mean, square, NULL, 0, 1, f, count);
+    else if (job->max_exp_avg_sq) adam(weight, grad, mean, square, job->max_exp_avg_sq + at, 1, 0, f, count);
+    else adam(weight, grad, mean, square, NULL, 0, 0, f, count);
+
+    if (narrow || job->extra_bits) EACH(i, count) random[i] = mix((uint32_t)at + f.seed + i);
+    if (narrow) encode_moments(means, (uint8_t *)job->exp_avg + at, job->exp_avg_scale + at / BLOCK, random, 1, count);
+    if (narrow && is_adam)
+        encode_moments(squares, (uint8_t *)job->exp_avg_sq + at, job->exp_avg_sq_scale + at / BLOCK, random, 0, count);
+    if (job->dtype == BFLOAT16) write_half_weight(weight, job, at, random, BFLOAT16, count);
+    if (job->dtype == FLOAT16) write_half_weight(weight, job, at, random, FLOAT16, count);
+    if (job->ema) {
+        float *restrict ema = job->ema + at;
+        EACH(i, count) ema[i] = interpolate(ema[i], weight[i], f.ema_rate);
+    }
+}
+
+INLINE void step_chunk(const Job *job, Factors f, int64_t start, int count) {
+    for (int done = 0; done < count; done += TILE) step_tile(job, f, start + done, least(TILE, count - done));
+}
+
+/* ---- Instruction sets, numbered as in native.py */
+
+#define COMPILE(name, attributes) \
+    attributes static double norm_##name(const Array *array, int64_t start, int count) { \
+        return norm_chunk(array, start, count); \
+    } \
+    attributes static void step_##name(const Job *job, Factors f, int64_t start, int count) { \
+        step_chunk(job, f, start, count); \
+    }
+
+COMPILE(baseline, )
+#if defined(__x86_64__) && defined(__GNUC__)
+COMPILE(avx2, __attribute__((target("avx2"))))
+COMPILE(avx512, __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))))
+#define CHOOSE(pass, set) ((set) == 2 ? pass##_avx512 : (set) == 1 ? pass##_avx2 : pass##_baseline)
+#define HAS(feature) __builtin_cpu_supports(feature)
+#else
+#define CHOOSE(pass, set) pass##_baseline
+#define HAS(feature) 0
+#endif
+
+EXPORT int updaters_best_instruction_set(void) {
+    return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") ? 2 : HAS("avx2") ? 1 : 0;
+}
+
+/* ---- Sharing out the work */
+
+typedef struct {
+    int64_t start;
+    int row, count;
+    double sum;
+} Chunk;
+
+typedef struct {
+    Chunk *chunks; /* NULL if memory ran out. */
+    int64_t length, elements;
+} Work;
+
+/* Each of the table's rows begins with an Array. */
+static Work cut_into_chunks(const void *table, size_t row_size, int rows) {
+    Work work = {0};
+    EACH(row, rows) work.elements += ((const Array *)((const char *)table + row * row_size))->count;
+    work.chunks = malloc((work.elements / CHUNK + rows + 1) * sizeof(Chunk));
+    if (work.chunks) EACH(row, rows) {
+        int64_t count = ((const Array *)((const char *)table + row * row_size))->count;
+        for (int64_t start = 0; start < count; start += CHUNK)
+            work.chunks[work.length++] = (Chunk){start, row, count - start < CHUNK ? count - start : CHUNK, 0};
+    }
+    return work;
+}
+
+EXPORT int updaters_job_size(void) { return sizeof(Job); }
+
+/* Both passes return 0, and have changed nothing, if memory ran out. */
+EXPORT int updaters_norms(const Array *arrays, int rows, double *norms, int threads, int set) {
+    Work work = cut_into_chunks(arrays, sizeof *arrays, rows);
+    if (!work.chunks) return 0;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > CHUNK)
+    for (int64_t i = 0; i < work.length; i++) {
+        Chunk *chunk = &work.chunks[i];
+        chunk->sum = CHOOSE(norm, set)(&arrays[chunk->row], chunk->start, chunk->count);
+    }
+    EACH(row, rows + 1) norms[row] = 0;
+    for (int64_t i = 0; i < work.length; i++) norms[work.chunks[i].row] += work.chunks[i].sum;
+    EACH(row, rows) norms[rows] += norms[row];
+    EACH(row, rows + 1) norms[row] = sqrt(norms[row]);
+    free(work.chunks);
+    return 1;
+}
+
+EXPORT int updaters_step(const Job *jobs, int rows, double divisor, double ema_rate, int threads, int set) {
+    Work work = cut_into_chunks(jobs, sizeof *jobs, rows);
+    if (!work.chunks) return 0;
+    EACH(row, rows) if (jobs[row].step) *jobs[row].step += 1;
+    /* Backwards, since the gradients that the norm read last are still in the cache. */
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > CHUNK)
+    for (int64_t i = work.length - 1; i >= 0; i--) {
+        const Chunk *chunk = &work.chunks[i];
+        const Job *job = &jobs[chunk->row];
+        CHOOSE(step, set)(job, factors_of(job, divisor, ema_rate), chunk->start, chunk->count);
+    }
+    free(work.chunks);
+    return 1;
+}
