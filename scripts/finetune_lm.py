@@ -1,11 +1,13 @@
 """Fine-tune a causal language model on a text file, in micro-batches that hold unequal numbers of tokens."""
 
 import argparse
+import json
 import random
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -54,7 +56,7 @@ def read_sequences(path: Path | None, tokenizer: Any, longest: int) -> list[list
     else:
         with blame(f"cannot read {path} as text; save it as UTF-8"):
             raw = path.read_bytes()
-            text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+            text = raw.decode(json.detect_encoding(raw))  # UTF-8, UTF-16 or UTF-32
     paragraphs = [" ".join(each.split()) for each in re.split(r"\n\s*\n", "\n".join(text.splitlines()))]
     encoded = tokenizer(paragraphs, verbose=False)["input_ids"]
     pieces = [each[start : start + longest] for each in encoded for start in range(0, len(each), longest)]
@@ -71,6 +73,15 @@ def draw_batches(sequences: list[list[int]], size: int, count: int, seed: int) -
         yield nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
+def save(folder: Path, model: Any, tokenizer: Any) -> None:
+    """The folder appears whole or not at all."""
+    with blame(f"cannot write {folder}"), TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, folder.name)
+        model.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        partial.rename(folder)
+
+
 def main(args: argparse.Namespace) -> None:
     if min(args.updates, args.batch_size, args.max_length - 1) < 1:
         raise UserError("--updates and --batch-size must be 1 or more, and --max-length 2 or more.")
@@ -84,11 +95,13 @@ def main(args: argparse.Namespace) -> None:
     with blame("flags"):
         model.to(resolve_device(args.device)).train()
         updater = create_updater_from_args(model, torch.optim.AdamW(model.parameters(), lr=args.lr), args)
+    if args.output:
+        with blame(f"--output {args.output}"):
+            args.output.parent.mkdir(parents=True, exist_ok=True)
     print(f"{updater} on {len(sequences)} sequences")
     finetune(updater, draw_batches(sequences, args.batch_size, args.updates * updater.accum_steps, args.seed))
     if args.output:
-        model.save_pretrained(args.output)
-        tokenizer.save_pretrained(args.output)
+        save(args.output, model, tokenizer)
 
 
 def parse_args() -> argparse.Namespace:

@@ -60,7 +60,7 @@ def evaluate(model: nn.Module, updater: Updater, loader: Any, ranks: Ranks) -> t
 
 def build(args: argparse.Namespace, data: Data, ranks: Ranks) -> tuple[nn.Module, Updater]:
     with ranks.seeded(args.seed), blame(f"--model {args.model}"):
-        model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=data.classes)
+        model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=len(data.classes))
     with blame(f"--model {args.model} cannot take these images (see --img-size)"), torch.no_grad():
         data.prepare_for(model, args.img_size)
         model.eval()(data.val[0][0].unsqueeze(0))
@@ -73,7 +73,7 @@ def build(args: argparse.Namespace, data: Data, ranks: Ranks) -> tuple[nn.Module
         return model, create_updater_from_args(ranks.wrap(model), optimizer, args, device=ranks.device, ema=ema)
 
 
-def schedule(updater: Updater, args: argparse.Namespace, batches: int) -> None:
+def schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: int) -> None:
     """Give the updater the schedule that the flags describe, at the update that it has reached."""
     updater.scheduler, _ = create_scheduler_v2(
         updater.optimizer,
@@ -82,7 +82,7 @@ def schedule(updater: Updater, args: argparse.Namespace, batches: int) -> None:
         decay_epochs=math.ceil(args.epochs / 3),
         warmup_epochs=args.warmup_epochs,
         step_on_epochs=False,
-        updates_per_epoch=math.ceil(batches / updater.accum_steps),
+        updates_per_epoch=updates_per_epoch,
     )
     if updater.scheduler:
         updater.scheduler.step_update(updater.num_updates)
@@ -93,29 +93,34 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
     data = load_folder(args.data_dir) if args.data_dir else load_digits(args.img_size)
     model, updater = build(args, data, ranks)
     share = ranks.rank, ranks.size, args.workers
-    batches, history = len(data.train_loader(args.batch_size, 0, *share)), History()
-    schedule(updater, args, batches)
+    updates_per_epoch = math.ceil(len(data.train_loader(args.batch_size, 0, *share)) / updater.accum_steps)
+    schedule(updater, args, updates_per_epoch)
+    history = History()
     if args.resume:
-        history = output.load_checkpoint(args.resume, model, updater)
-        schedule(updater, args, batches)  # --epochs may have grown.
+        history = output.load_checkpoint(args.resume, data.classes, model, updater, updates_per_epoch)
+        schedule(updater, args, updates_per_epoch)  # --epochs may have grown.
+    val = data.val_loader(args.batch_size, *share)
+    for _ in val:  # A damaged image stops the run now, and not after an epoch of work.
+        pass
     if ranks.rank == 0:
         with blame(f"--output {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
         print(f"{updater} on {ranks.size} x {ranks.device.type}")
+        if data.left_out:
+            print("Files left out:", ", ".join(f"{count} {reason}" for reason, count in data.left_out.items()))
 
     for epoch in range(len(history.epochs), args.epochs):
         seed = args.seed * 100_003 + epoch  # Each epoch draws its own random numbers, so a resume repeats them.
         ranks.seed(seed * ranks.size + ranks.rank)
         lr = updater.get_average_lr()
         train_loss = train_epoch(updater, data.train_loader(args.batch_size, seed, *share), ranks, history)
-        val = data.val_loader(args.batch_size, *share)
         loss, top1 = evaluate(model, updater, val, ranks)
         row = {"epoch": epoch, "train_loss": train_loss, "eval_loss": loss, "eval_top1": top1, "lr": lr}
         if updater.ema:
             _, row["eval_top1_ema"] = evaluate(updater.ema.module, updater, val, ranks)
         history.epochs.append(row)
         if ranks.rank == 0:
-            output.save_checkpoint(folder, args.model, model, updater, history)
+            output.save_checkpoint(folder, args.model, data.classes, model, updater, history)
             output.write_reports(folder, history)
             print("  ".join(f"{name} {value:.4g}" for name, value in row.items()))
 

@@ -1,26 +1,31 @@
 """The digits or an image folder, shared out among the ranks."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import timm.data
 import torch
-from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from .errors import UserError, blame
+from .images import read_image, reason_to_leave_out
 
 DIGITS_SIZE = 32
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation", "eval", "evaluation")
 
 
 @dataclass
 class Data:
     train: Any
     val: Any
-    classes: int
+    classes: list[str]
+    left_out: Counter[str] = field(default_factory=Counter)
+    """How many files in the class folders are not used, by reason."""
 
     def prepare_for(self, model: nn.Module, size: int | None) -> None:
         """Give an image folder the preprocessing that the model expects."""
@@ -52,22 +57,35 @@ def load_digits(size: int | None = None) -> Data:
     labels = torch.tensor(digits.target)
     parts = model_selection.train_test_split(range(len(labels)), test_size=0.2, random_state=0, stratify=labels)
     train, val = (TensorDataset(images[part], labels[part]) for part in parts)
-    return Data(train, val, classes=10)
+    return Data(train, val, classes=list(map(str, digits.target_names)))
 
 
 def load_folder(root: Path) -> Data:
-    for folder in (root, root / "train", root / "val"):
-        if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder. --data-dir needs train/ and val/, with a folder per class.")
-    with blame(f"cannot read {root}"):
-        train, val = (ImageFolder(root / split, loader=read_image) for split in ("train", "val"))
-    if unknown := sorted(set(val.classes) - set(train.classes)):
-        raise UserError(f"{root / 'val' / unknown[0]} is a class that {root / 'train'} does not have.")
-    # A class may be missing from val/, which would shift the numbers of those after it.
-    val.samples = [(path, train.class_to_idx[val.classes[label]]) for path, label in val.samples]
-    return Data(train, val, len(train.classes))
+    """The classes are the training folders that hold an image, numbered in the order of their names."""
+    left_out: Counter[str] = Counter()
+    train, val = (_load_split(root, names, left_out) for names in (TRAIN_NAMES, VAL_NAMES))
+    classes, val_classes = (sorted({split.classes[label] for label in split.targets}) for split in (train, val))
+    if unknown := sorted(set(val_classes) - set(classes)):
+        raise UserError(f"{Path(val.root, unknown[0])} is a class that {train.root} has no image of.")
+    numbers = {name: number for number, name in enumerate(classes)}
+    for split in (train, val):  # ImageFolder numbers each split by itself, and counts folders without images.
+        split.samples = [(path, numbers[split.classes[label]]) for path, label in split.samples]
+    return Data(train, val, classes, left_out)
 
 
-def read_image(path: str) -> Image.Image:
-    with blame(f"cannot read the image {path}"), Image.open(path) as image:
-        return image.convert("RGB")
+def _load_split(root: Path, names: tuple[str, ...], left_out: Counter[str]) -> ImageFolder:
+    folder = next((root / name for name in names if (root / name).is_dir()), root / names[0])
+    for needed in (root, folder):
+        if not needed.is_dir():
+            raise UserError(f"{needed} is not a folder. --data-dir needs train/ and val/, with a folder per class.")
+
+    def is_image(path: str) -> bool:
+        if reason := reason_to_leave_out(Path(path).relative_to(folder)):
+            left_out[reason] += 1
+        return not reason
+
+    with blame(f"cannot read {folder}"):
+        split = ImageFolder(folder, loader=read_image, is_valid_file=is_image, allow_empty=True)
+    if not split.samples:
+        raise UserError(f"{folder} has no images in its class folders. Save them as JPEG or PNG.")
+    return split

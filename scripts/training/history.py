@@ -27,6 +27,10 @@ class History:
         losses = [loss for loss in self.loss[since:] if math.isfinite(loss)]
         return sum(losses) / len(losses) if losses else math.nan
 
+    def updates_made(self, per_epoch: int) -> int:
+        """The real updates so far, had every epoch been `per_epoch` updates long."""
+        return round(len(self.epochs) * per_epoch * self.skipped.count(False) / len(self.skipped))
+
     def plot(self) -> Any:
         figure = Figure(figsize=(8, 7))
         figure.subplots_adjust(left=0.12, right=0.97, top=0.97, bottom=0.08, hspace=0.1)

@@ -7,6 +7,7 @@ import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,22 +37,34 @@ def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
     return output
 
 
-def load_checkpoint(path: Path, model: nn.Module, updater: Updater) -> History:
+def load_checkpoint(
+    path: Path, classes: list[str], model: nn.Module, updater: Updater, updates_per_epoch: int
+) -> History:
     with blame(f"{path} is damaged, or is no checkpoint"):
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         history = History(**checkpoint["history"])
-    with blame(f"{path} was saved with other flags (--model {checkpoint.get('arch')})"):
+    _check_classes(path, checkpoint.get("classes", classes), classes)  # The first release saved no names.
+    with blame(f"{path} was saved with other classes or other flags (--model {checkpoint.get('arch')})"):
         model.load_state_dict(checkpoint["state_dict"])
     wanted = _optimizer_flags(updater.optimizer)
     with blame(f"{path} was saved with other flags (see --opt, --sched and --model-ema)"):
-        updater.load_state_dict(checkpoint)
+        # The schedule counts updates, and another batch size or number of ranks changes how many an epoch has.
+        updater.load_state_dict(checkpoint, num_updates=history.updates_made(updates_per_epoch))
     for flag, saved in _optimizer_flags(updater.optimizer).items():
         if saved != wanted[flag]:
             raise UserError(f"{path} was saved with {flag} {saved}, and a resumed run keeps that. Pass the same.")
     return history
+
+
+def _check_classes(path: Path, saved: list[str], found: list[str]) -> None:
+    """One class may have a new name, if it keeps its number. With more changes, labels may have traded places."""
+    changes = [(old, new) for old, new in zip_longest(saved, found, fillvalue="nothing") if old != new]
+    if len(changes) > 1 or len(saved) != len(found):
+        shown = ", ".join(f"{old} is now {new}" for old, new in changes[:3])
+        raise UserError(f"{path} was saved with other classes: {shown}. Restore the folders, or start a new run.")
 
 
 def _optimizer_flags(optimizer: Any) -> dict[str, float]:
@@ -59,11 +72,14 @@ def _optimizer_flags(optimizer: Any) -> dict[str, float]:
     return {"--lr": last.get("initial_lr", last["lr"]), "--weight-decay": last.get("weight_decay", 0)}
 
 
-def save_checkpoint(folder: Path, arch: str, model: nn.Module, updater: Updater, history: History) -> None:
+def save_checkpoint(
+    folder: Path, arch: str, classes: list[str], model: nn.Module, updater: Updater, history: History
+) -> None:
     """In timm's layout, so that timm's own tools can load the weights."""
     checkpoint = {
         "version": 2,
         "arch": arch,
+        "classes": classes,
         "epoch": len(history.epochs) - 1,
         "state_dict": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         "history": vars(history),
@@ -88,8 +104,13 @@ def write_reports(folder: Path, history: History) -> None:
 def replacing(path: Path) -> Iterator[IO[Any]]:
     partial = path.with_name(f".{path.name}.partial")
     with blame(f"cannot write {path}"):
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except RuntimeError as error:  # torch.save hides a full disk's OSError behind an error of its own.
+            raise (error.__context__ or error) from None
+        finally:
+            partial.unlink(missing_ok=True)

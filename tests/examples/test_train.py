@@ -1,5 +1,7 @@
 """`scripts/train.py`."""
 
+import json
+import math
 import shutil
 import sys
 import time
@@ -7,12 +9,12 @@ import time
 import pytest
 import timm
 import torch
+from disk import files_limited_to
 from PIL import Image
 
 import train
 from helpers import assert_identical
-from programs import TRAIN, checkpoint, image_folder, python, started, summary
-from training import output
+from programs import ROOT, TRAIN, checkpoint, image_folder, python, started, summary
 from training.data import load_digits
 from training.errors import UserError
 
@@ -70,12 +72,68 @@ def test_a_killed_run_resumes_to_the_same_end(call, tmp_path):
     assert summary(killed) == summary(unbroken)
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    (tmp_path / "file").write_text("old")
-    with pytest.raises(UserError, match="cannot write"), output.replacing(tmp_path / "file") as file:
-        file.write(b"new")
-        raise OSError
-    assert (tmp_path / "file").read_text() == "old"
+def test_a_checkpoint_of_the_first_release_resumes_as_it_did_there(tmp_path, monkeypatch):
+    """The file is that release's first epoch with these flags, and the figures are its second."""
+    narrow = {"channels": [8, 8, 8, 8], "stem_width": 8}
+    config = {"architecture": "test_resnet", "model_args": narrow, "pretrained_cfg": {}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.chdir(tmp_path)
+    flags = "--device cpu --model local-dir:. --opt sgd --lr 0.05 --img-size 8 -b 128 --model-ema --output out"
+    resume = ["--epochs", "2", "--resume", str(ROOT / "tests" / "data" / "train_0.1.0.pth.tar")]
+    monkeypatch.setattr(sys, "argv", ["train.py", *flags.split(), *resume])
+    train.launch(train.main, train.parse_args())
+    _, second = summary(tmp_path / "out")
+    assert (second["lr"], second["train_loss"], second["eval_loss"]) == pytest.approx(
+        (0.025, 1.95907, 2.11644), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("change", [["-b", 9], ["-b", 2], ["-b", 3, "--grad-accum-steps", 4]])
+def test_the_schedule_goes_on_from_its_epoch_when_epochs_change_their_length(call, change):
+    folder = call("-b", 3, "--warmup-epochs", 0)
+    for epochs in (2, 4):
+        call(*change, "--warmup-epochs", 0, "--epochs", epochs, "--resume", folder / "last.pth.tar")
+    cosine = [0.003 * (1 + math.cos(math.pi * done)) / 2 for done in (0, 1 / 2, 2 / 4, 3 / 4)]
+    assert [row["lr"] for row in summary(folder)] == pytest.approx(cosine)
+
+
+def test_a_resume_does_not_count_skipped_updates(call):
+    flags = ["-b", 3, "--amp", "--loss-scale", 2**40]
+    folder = call(*flags)
+    call(*flags, "--epochs", 2, "--resume", folder / "last.pth.tar")
+    assert checkpoint(folder)["history"]["skipped"] == [True] * 12
+    assert checkpoint(folder)["updater"]["num_updates"] == 0
+
+
+def test_a_renamed_class_resumes_only_if_it_keeps_its_number(call, tmp_path):
+    resume, classes = ["--epochs", 2, "--resume", call() / "last.pth.tar"], tmp_path / "data" / "train"
+    (classes / "blue").rename(classes / "navy")
+    with pytest.raises(UserError, match="blue is now green, green is now navy"):
+        call(*resume)
+    (classes / "navy").rename(classes / "azure")
+    assert checkpoint(call(*resume))["classes"] == ["azure", "green", "red"]
+
+
+def test_a_truncated_validation_image_is_found_before_training(call, tmp_path, capsys):
+    image = tmp_path / "data" / "val" / "red" / "1.png"
+    image.write_bytes(image.read_bytes()[:50])
+    with pytest.raises(UserError, match=r"red/1\.png.*truncated"):
+        call()
+    assert "epoch 0" not in capsys.readouterr().err
+
+
+def test_files_that_are_left_out_are_counted_aloud(call, tmp_path, capsys):
+    (tmp_path / "data" / "train" / "red" / "photo.heic").touch()
+    call()
+    assert "Files left out: 1 .heic\n" in capsys.readouterr().out
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_epoch_as_it_was(call):
+    folder = call()
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(UserError, match=r"last\.pth\.tar: .*File too large$"), files_limited_to(1_000_000):
+        call("--epochs", 2, "--resume", folder / "last.pth.tar")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 @pytest.mark.parametrize(
@@ -92,11 +150,6 @@ def test_each_precision_trains(call, capsys, flags, precision):
     assert f"precision='{precision}'" in capsys.readouterr().out
     assert checkpoint(folder)["updater"]["num_updates"] == 1
     assert bool(checkpoint(folder)["updater"]["masters"]) == precision.endswith("true")
-
-
-def test_validation_classes_keep_their_training_numbers(tmp_path):
-    data = train.load_folder(image_folder(tmp_path))
-    assert [label for _, label in data.val] == [1, 1, 1, 2, 2]
 
 
 def test_mistakes_get_one_line_and_overwrite_nothing(call, tmp_path):

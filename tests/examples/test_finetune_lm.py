@@ -1,0 +1,64 @@
+"""`scripts/finetune_lm.py`, at a size that takes seconds. Nothing is downloaded."""
+
+import random
+import sys
+
+import pytest
+import torch
+from disk import files_limited_to
+
+from training.errors import UserError
+
+transformers = pytest.importorskip("transformers")
+finetune_lm = pytest.importorskip("finetune_lm")
+
+
+def test_the_curve_of_weighted_micro_batches_lies_on_that_of_one_big_batch():
+    import prove
+
+    chance = random.Random(0)
+    sequences = [[chance.randrange(20) for _ in range(chance.randrange(2, 16))] for _ in range(40)]
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+    big, ours, unweighted, half = prove.loss_curves(model, sequences, updates=5, half=True).values()
+    assert ours == pytest.approx(big, abs=1e-5)
+    assert half == pytest.approx(big, abs=5e-3)
+    assert unweighted != pytest.approx(big, abs=1e-3)
+
+
+def read(path):
+    def letters(paragraphs, **_):
+        return {"input_ids": list(map(list, paragraphs))}
+
+    return ["".join(each) for each in finetune_lm.read_sequences(path, letters, 3)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "BOM"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_files_read_alike_however_they_were_saved(tmp_path, encoding, mark, newline):
+    (tmp_path / "text").write_bytes(f"{mark}é b\nc\n \nd🙂\n\nf\n".replace("\n", newline).encode(encoding))
+    assert read(tmp_path / "text") == ["é b", " c", "d🙂"]
+
+
+def test_a_code_page_is_refused_and_not_guessed(tmp_path):
+    (tmp_path / "text").write_bytes("é bc".encode("cp1252"))
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        read(tmp_path / "text")
+
+
+def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, n_embd=128, n_layer=1, n_head=2))
+    model.save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "vocab.json").write_text('{"a": 0, "b": 1, "c": 2, "<|endoftext|>": 3}')
+    (tmp_path / "base" / "merges.txt").write_text("#version: 0.2\n")
+    (tmp_path / "text").write_text("abcabc")
+    tuned = tmp_path / "runs" / "tuned"
+    flags = ["--device", "cpu", "--model", tmp_path / "base", "--text", tmp_path / "text", "--output", tuned]
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", "--updates", "1", *map(str, flags)])
+    with pytest.raises(UserError, match=r"cannot write .*File too large"), files_limited_to(1_000_000):
+        finetune_lm.main(finetune_lm.parse_args())
+    assert list(tuned.parent.iterdir()) == []
+    finetune_lm.main(finetune_lm.parse_args())
+    assert list(tuned.parent.iterdir()) == [tuned]
+    assert transformers.AutoTokenizer.from_pretrained(tuned)("cab")["input_ids"] == [2, 0, 1]
+    assert not torch.equal(type(model).from_pretrained(tuned).lm_head.weight, model.lm_head.weight)
