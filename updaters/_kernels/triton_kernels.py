@@ -1,0 +1,406 @@
+# mypy: ignore-errors
+# ruff: noqa: ANN001, ANN202
+"""The Triton kernels, which `gpu` launches. They compute what `reference` and `eight_bit` do.
+
+Each reads a table of 8-byte words with a row for each tensor, so one launch serves any number of tensors.
+A half value travels as its int16 bits, and bfloat16 is rounded with integer operators, because Triton's interpreter
+gets that type wrong. Loops are `while` loops, because its `range` fails in Triton 3.5 with a recent NumPy.
+"""
+
+import triton
+import triton.language as tl
+
+from . import job
+
+# A program works through its chunk of a tensor one tile at a time.
+STEP_TILE = tl.constexpr(1024)
+MASKED_TILE = tl.constexpr(256)  # Scalar loads need an address each, and a longer tile would double the registers.
+STEP_CHUNK = tl.constexpr(8192)
+NORM_TILE = tl.constexpr(4096)
+NORM_CHUNK = 16384
+# A larger tensor gets longer chunks, so that few partial sums are left to add.
+MAX_NORM_PROGRAMS = 1024
+
+BLOCK = tl.constexpr(job.BLOCK)
+FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(3))  # The places in `job.DTYPES`.
+REBIAS = tl.constexpr(112 << 23)
+
+# The columns of the norms' table. After its rows comes a float64 partial sum for each program.
+FIRST_PROGRAM, COUNT, DATA, DTYPE, NORM_ROW = map(tl.constexpr, range(5))
+
+# The columns of the step's table, after FIRST_PROGRAM and COUNT. An address is 0 where there is no such tensor.
+(
+    # A job's addresses and flags.
+    WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MASTER, EXTRA_BITS, EMA, EXP_AVG_SCALE, EXP_AVG_SQ_SCALE, STEP,
+    ALIGNED, FIRST_STEP, WEIGHT_LEADS,
+    # The addresses, flags and float64 numbers of its settings.
+    LR_TENSOR, DIVISOR_TENSOR, SKIP, MAXIMIZE, NESTEROV,
+    LR, DIVISOR, BETA1, BETA2, GAIN1, GAIN2, EPS, L2_DECAY, DECOUPLED_DECAY, MIN_SPREAD, EMA_RATE,
+    # What `prepare_step` computes.
+    GRAD_ROOT, SHRINK, STEP_SIZE, SPREAD_CORRECTION, SEED,
+    STEP_ROW,
+) = map(tl.constexpr, range(2, 38))  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_squares(table, rows):
+    """One partial sum for each program. Squares are float64, in which those of all finite float32 values fit."""
+    row = _find_row(table, rows, NORM_ROW)
+    first, count, dtype = tl.load(row + FIRST_PROGRAM), tl.load(row + COUNT), tl.load(row + DTYPE)
+    start = (tl.program_id(0) - first) * NORM_TILE
+    stride = (tl.load(row + NORM_ROW + FIRST_PROGRAM) - first) * NORM_TILE
+    whole = tl.where(tl.load(row + DATA) % 16 == 0, count - count % NORM_TILE, 0)
+
+    sums = tl.zeros([NORM_TILE], tl.float64)
+    for candidate in tl.static_range(3):
+        if dtype == candidate:
+            sums, rest = _add_squares(sums, row, start, whole, stride, candidate, True)
+            sums, rest = _add_squares(sums, row, rest, count, stride, candidate, False)
+    tl.store(_partial_sums(table, rows) + tl.program_id(0), tl.sum(sums))
+
+
+@triton.jit
+def _add_squares(sums, row, start, end, stride, dtype: tl.constexpr, whole: tl.constexpr):
+    data = _float_vector(row, DATA, dtype, whole)
+    while start < end:
+        places = tl.multiple_of(start, NORM_TILE) + tl.arange(0, NORM_TILE)
+        values = _widen(_load(data + places, places < end, whole), dtype).to(tl.float64)
+        sums += values * values
+        start += stride
+    return sums, start
+
+
+@triton.jit(do_not_specialize=["rows"])
+def finish_norms(table, rows, norms):
+    """Each program adds one tensor's partial sums in a fixed order, and the last program adds them all."""
+    index = tl.program_id(0)
+    start = tl.load(table + tl.where(index < rows, index, 0) * NORM_ROW + FIRST_PROGRAM)
+    end = tl.load(table + tl.minimum(index + 1, rows) * NORM_ROW + FIRST_PROGRAM)
+    sums = tl.zeros([NORM_TILE], tl.float64)
+    while start < end:
+        places = start + tl.arange(0, NORM_TILE)
+        sums += tl.load(_partial_sums(table, rows) + places, places < end, other=0.0)
+        start += NORM_TILE
+    tl.store(norms + index, tl.sqrt(tl.sum(sums)))
+
+
+@triton.jit
+def _partial_sums(table, rows):
+    return (table + (rows + 1) * NORM_ROW).to(tl.pointer_type(tl.float64))
+
+
+@triton.jit
+def prepare_step(table):
+    """For each job, decide the skip, raise the step count, and compute the factors that need float64.
+
+    As a launch of its own, it has finished before any of a tensor's many programs reads the results.
+    """
+    row = table + tl.program_id(0) * STEP_ROW
+    numbers = row.to(tl.pointer_type(tl.float64))
+    skip = False
+    if tl.load(row + SKIP) != 0:
+        skip = tl.load(_vector(row, SKIP, tl.int8, False)) != 0
+    if skip:
+        tl.store(row + COUNT, 0)
+    else:
+        lr, divisor = tl.load(numbers + LR), tl.load(numbers + DIVISOR)
+        if tl.load(row + LR_TENSOR) != 0:
+            lr = tl.load(_vector(row, LR_TENSOR, tl.float32, False)).to(tl.float64)
+        if tl.load(row + DIVISOR_TENSOR) != 0:
+            divisor = tl.load(_vector(row, DIVISOR_TENSOR, tl.float64, False))
+        tl.store(numbers + GRAD_ROOT, 1 / tl.sqrt(divisor))
+        tl.store(numbers + SHRINK, 1 - lr * tl.load(numbers + DECOUPLED_DECAY))
+
+        if tl.load(row + STEP) != 0:
+            counter = _vector(row, STEP, tl.float32, False)
+            count = tl.load(counter) + 1
+            tl.store(counter, count)
+            steps = count.to(tl.int64)
+            tl.store(row + SEED, _mix(steps.to(tl.uint32)).to(tl.int64))
+            if tl.load(row + EXP_AVG_SQ) != 0:
+                lr /= 1 - _power(tl.load(numbers + BETA1), steps)
+                tl.store(numbers + SPREAD_CORRECTION, 1 / tl.sqrt(1 - _power(tl.load(numbers + BETA2), steps)))
+        tl.store(numbers + STEP_SIZE, lr)
+
+
+@triton.jit
+def _power(base, exponent):
+    result = tl.full([], 1, tl.float64)
+    while exponent > 0:
+        result = tl.where(exponent % 2 == 1, result * base, result)
+        base *= base
+        exponent //= 2
+    return result
+
+
+@triton.jit(do_not_specialize=["first_row", "rows"])
+def step(
+    table, first_row, rows,
+    weight_dtype: tl.constexpr, grad_dtype: tl.constexpr, adam: tl.constexpr, momentum: tl.constexpr,
+    eight_bit: tl.constexpr, amsgrad: tl.constexpr, has_extra_bits: tl.constexpr, has_ema: tl.constexpr,
+):  # fmt: skip
+    """Step one chunk: first its whole, aligned tiles with vector loads, and then the rest under a mask."""
+    row = _find_row(table + first_row * STEP_ROW, rows, STEP_ROW)
+    start = (tl.program_id(0) - tl.load(row + FIRST_PROGRAM)) * STEP_CHUNK
+    end = tl.minimum(start + STEP_CHUNK, tl.load(row + COUNT))
+    middle = tl.where(tl.load(row + ALIGNED) != 0, end - end % STEP_TILE, start)
+    if start < middle:
+        _step_tiles(
+            row, start, middle, True,
+            weight_dtype, grad_dtype, adam, momentum, eight_bit, amsgrad, has_extra_bits, has_ema,
+        )  # fmt: skip
+    if middle < end:
+        _step_tiles(
+            row, middle, end, False,
+            weight_dtype, grad_dtype, adam, momentum, eight_bit, amsgrad, has_extra_bits, has_ema,
+        )  # fmt: skip
+
+
+@triton.jit
+def _step_tiles(
+    row, start, end, whole: tl.constexpr,
+    weight_dtype: tl.constexpr, grad_dtype: tl.constexpr, adam: tl.constexpr, momentum: tl.constexpr,
+    eight_bit: tl.constexpr, amsgrad: tl.constexpr, has_extra_bits: tl.constexpr, has_ema: tl.constexpr,
+):  # fmt: skip
+    tile: tl.constexpr = STEP_TILE if whole else MASKED_TILE
+    has_master: tl.constexpr = weight_dtype != FLOAT32 and not has_extra_bits
+    weights, grads = _float_vector(row, WEIGHT, weight_dtype, whole), _float_vector(row, GRAD, grad_dtype, whole)
+    means = _vector(row, EXP_AVG, tl.int8 if eight_bit else tl.float32, whole)
+    squares = _vector(row, EXP_AVG_SQ, tl.uint8 if eight_bit else tl.float32, whole)
+    mean_scales = _vector(row, EXP_AVG_SCALE, tl.int16, False)
+    square_scales = _vector(row, EXP_AVG_SQ_SCALE, tl.int16, False)
+    peaks, emas = _vector(row, MAX_EXP_AVG_SQ, tl.float32, whole), _vector(row, EMA, tl.float32, whole)
+    masters, extra_bits = _vector(row, MASTER, tl.float32, whole), _vector(row, EXTRA_BITS, tl.int8, whole)
+
+    first_step, weight_leads = tl.load(row + FIRST_STEP) != 0, tl.load(row + WEIGHT_LEADS) != 0
+    nesterov, seed = tl.load(row + NESTEROV) != 0, tl.load(row + SEED).to(tl.uint32)
+    root = _number(row, GRAD_ROOT)  # Applied twice, because the whole factor can lie below float32's range.
+    signed_root = tl.where(tl.load(row + MAXIMIZE) != 0, -root, root)
+    beta1, gain1, beta2, gain2 = _number(row, BETA1), _number(row, GAIN1), _number(row, BETA2), _number(row, GAIN2)
+    l2_decay, shrink, step_size = _number(row, L2_DECAY), _number(row, SHRINK), _number(row, STEP_SIZE)
+    min_spread, correction = _number(row, MIN_SPREAD), _number(row, SPREAD_CORRECTION)
+    eps, ema_rate = _number(row, EPS), _number(row, EMA_RATE)
+
+    while start < end:
+        places = tl.multiple_of(start, tile) + tl.arange(0, tile)
+        inside = places < end
+
+        # All loads come before the first store, so that they are in flight together.
+        stored = _load(weights + places, inside, whole)
+        grad = _widen(_load(grads + places, inside, whole), grad_dtype) * root * signed_root
+        weight = _widen(stored, weight_dtype)
+        if has_master:
+            master = _load(masters + places, inside, whole)
+            rewritten = _widen(_narrow(master, weight_dtype), weight_dtype) != weight
+            weight = tl.where(weight_leads & rewritten, weight, master)
+        if has_extra_bits:
+            weight = _decode_weight(stored, _load(extra_bits + places, inside, whole), weight_dtype)
+        if momentum:
+            mean = _load_moment(means, mean_scales, places, inside, whole)
+        if adam:
+            square = _load_moment(squares, square_scales, places, inside, whole)
+        if amsgrad:
+            peak = _load(peaks + places, inside, whole)
+        if has_ema:
+            ema = _load(emas + places, inside, whole)
+        if eight_bit:
+            tl.debug_barrier()  # Many threads read each scale, and one of them is about to replace it.
+
+        bits = _mix(places.to(tl.uint32) + seed)
+        grad = tl.where(l2_decay != 0, grad + l2_decay * weight, grad)
+        if adam:
+            mean = _lerp(mean, grad, gain1)
+            square = beta2 * square + gain2 * grad * grad
+            _store_moment(squares, square_scales, places, square, bits >> 20, inside, whole)
+            if amsgrad:
+                square = tl.maximum(peak, square, tl.PropagateNan.ALL)
+                _store(peaks + places, square, inside, whole)
+            spread = tl.sqrt_rn(square)
+            if eight_bit:
+                spread = tl.maximum(spread, tl.abs(mean) * min_spread, tl.PropagateNan.ALL)
+            direction = tl.div_rn(mean, spread * correction + eps)
+        elif momentum:
+            mean = tl.where(first_step, grad, beta1 * mean + gain1 * grad)
+            direction = tl.where(nesterov, grad + beta1 * mean, mean)
+        else:
+            direction = grad
+        if momentum:
+            _store_moment(means, mean_scales, places, mean, (bits >> 8) & 0xFFF, inside, whole)
+
+        weight = weight * shrink - step_size * direction
+        if has_extra_bits:
+            stored, extra = _encode_weight(weight, (bits & 0xFF).to(tl.int32), weight_dtype)
+            _store(extra_bits + places, extra, inside, whole)
+        else:
+            stored = _narrow(weight, weight_dtype)
+        _store(weights + places, stored, inside, whole)
+        if has_master:
+            _store(masters + places, weight, inside, whole)
+        if has_ema:
+            _store(emas + places, _lerp(ema, weight, ema_rate), inside, whole)
+        start += tile
+
+
+@triton.jit
+def _lerp(start, end, rate):
+    """As in torch, it is exact at both ends."""
+    return tl.where(rate < 0.5, start + rate * (end - start), end - (1 - rate) * (end - start))
+
+
+# The table and the tensors' memory.
+
+
+@triton.jit
+def _find_row(table, rows, width: tl.constexpr):
+    """The row of this program's tensor, by binary search."""
+    while rows > 1:
+        half = rows // 2
+        table += tl.where(tl.load(table + half * width + FIRST_PROGRAM) <= tl.program_id(0), half * width, 0)
+        rows -= half
+    return table
+
+
+@triton.jit
+def _number(row, column: tl.constexpr):
+    return tl.load(row + column).to(tl.float64, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _vector(row, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr):
+    pointer = tl.load(row + column).to(tl.pointer_type(dtype))
+    if aligned:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _float_vector(row, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr):
+    return _vector(row, column, tl.float32 if dtype == FLOAT32 else tl.int16, aligned)
+
+
+@triton.jit
+def _load(pointers, inside, whole: tl.constexpr):
+    """A whole tile goes without its mask, which would keep the load scalar."""
+    return tl.load(pointers) if whole else tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def _store(pointers, values, inside, whole: tl.constexpr):
+    tl.store(pointers, values, None if whole else inside)
+
+
+# The half formats.
+
+
+@triton.jit
+def _widen(stored, dtype: tl.constexpr):
+    if dtype == BFLOAT16:
+        stored = _from_bits(stored.to(tl.int32) << 16)
+    elif dtype == FLOAT16:
+        stored = stored.to(tl.float16, bitcast=True).to(tl.float32)
+    return stored
+
+
+@triton.jit
+def _narrow(values, dtype: tl.constexpr):
+    """Rounds to nearest, and ties to even."""
+    if dtype == BFLOAT16:
+        word = _to_bits(values)
+        values = tl.where(values == values, (word + 0x7FFF + ((word >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
+    elif dtype == FLOAT16:
+        values = values.to(tl.float16).to(tl.int16, bitcast=True)
+    return values
+
+
+@triton.jit
+def _to_bits(values):
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _from_bits(words):
+    return words.to(tl.float32, bitcast=True)
+
+
+# The 8-bit formats, which `eight_bit` explains.
+
+
+@triton.jit
+def _mix(word):
+    word = (word ^ (word >> 16)) * 0x21F0AAAD
+    word = (word ^ (word >> 15)) * 0x735A2D97
+    return word ^ (word >> 15)
+
+
+@triton.jit
+def _load_moment(moment, scales, places, inside, whole: tl.constexpr):
+    values = _load(moment + places, inside, whole).to(tl.float32)
+    if moment.dtype.element_ty != tl.float32:
+        if moment.dtype.element_ty == tl.int8:
+            values = values * tl.abs(values) * 127.0**-2
+        else:
+            values = (values * values) * (values * values) * 255.0**-4
+        values *= _widen(_load(scales + places // BLOCK, inside, whole), BFLOAT16)
+    return values
+
+
+@triton.jit
+def _store_moment(moment, scales, places, values, noise, inside, whole: tl.constexpr):
+    if moment.dtype.element_ty != tl.float32:
+        # The order of positive floats is that of their bits. They are held to bfloat16's normal range, or NaN.
+        sizes = tl.where(values == values, tl.minimum(_to_bits(tl.abs(values)), 0x7F7F0000), 0x7FC00000)
+        if not whole:
+            sizes = tl.where(inside, sizes, 0)
+        blocks = tl.reshape(sizes, [sizes.shape[0] // BLOCK, BLOCK])
+        scale = (tl.maximum(tl.max(blocks, 1), 0x00800000) + 0xFFFF) >> 16
+        scale = tl.reshape(tl.broadcast_to(scale[:, None], blocks.shape), sizes.shape).to(tl.int16)
+        tl.store(scales + places // BLOCK, scale, inside & (places % BLOCK == 0))
+
+        fractions, chance = _from_bits(sizes) / _widen(scale, BFLOAT16), (noise.to(tl.float32) + 0.5) * 2.0**-12
+        if moment.dtype.element_ty == tl.int8:
+            target = fractions * 127.0**2
+            below = tl.minimum(tl.floor(tl.sqrt(target)), 126.0)
+            codes = below + (target - below * below > chance * (2 * below + 1)).to(tl.float32)
+            values = tl.where(values < 0, -codes, codes).to(tl.int8)
+        else:
+            target = fractions * 255.0**4
+            below = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(target))), 254.0)
+            low, high = below * below, (below + 1) * (below + 1)
+            codes = below + (target - low * low > chance * (high * high - low * low)).to(tl.float32)
+            values = tl.where(sizes > 0, tl.maximum(codes, 1.0), 0.0).to(tl.uint8)
+    _store(moment + places, values, inside, whole)
+
+
+@triton.jit
+def _decode_weight(stored, extra, dtype: tl.constexpr):
+    code = tl.maximum(((stored.to(tl.int32) & 0x7FFF) << 8) + extra.to(tl.int32), 0)
+    if dtype == BFLOAT16:
+        size = code << 8
+    else:
+        size = tl.where(code < 2**18, _to_bits(code.to(tl.float32) * 2.0**-32), (code << 5) + REBIAS)
+    wide = _widen(stored, dtype)
+    return tl.where(_is_finite(wide), _from_bits(size | _sign(wide)), wide)
+
+
+@triton.jit
+def _encode_weight(values, noise, dtype: tl.constexpr):
+    size = tl.abs(values)
+    if dtype == BFLOAT16:
+        code = (_to_bits(size) + noise) >> 8
+    else:
+        small = ((tl.minimum(size, 2.0**-14) * 2.0**40).to(tl.int32) + noise) >> 8
+        large = (_to_bits(tl.minimum(size, 2.0**16)) - REBIAS + (noise >> 3)) >> 5
+        code = tl.where(size < 2.0**-14, small, large)
+    rounded, finite = (code + 128) >> 8, _is_finite(values)
+    stored = tl.where(finite, (rounded | (_sign(values) >> 16)).to(tl.int16), _narrow(values, dtype))
+    return stored, tl.where(finite, code - (rounded << 8), 0).to(tl.int8)
+
+
+@triton.jit
+def _is_finite(values):
+    return tl.abs(values) < float("inf")
+
+
+@triton.jit
+def _sign(values):
+    return _to_bits(values) & -(2**31)
