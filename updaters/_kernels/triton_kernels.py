@@ -349,8 +349,6 @@ def _store_moment(moment, scales, places, values, noise, inside, whole: tl.const
     if moment.dtype.element_ty != tl.float32:
         # The order of positive floats is that of their bits. They are held to bfloat16's normal range, or NaN.
         sizes = tl.where(values == values, tl.minimum(_to_bits(tl.abs(values)), 0x7F7F0000), 0x7FC00000)
-        if not whole:
-            sizes = tl.where(inside, sizes, 0)
         blocks = tl.reshape(sizes, [sizes.shape[0] // BLOCK, BLOCK])
         scale = (tl.maximum(tl.max(blocks, 1), 0x00800000) + 0xFFFF) >> 16
         scale = tl.reshape(tl.broadcast_to(scale[:, None], blocks.shape), sizes.shape).to(tl.int16)
