@@ -12,6 +12,7 @@ BLOCK = 32
 """This many elements of an 8-bit moment, in memory order, share one scale."""
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(slots=True, eq=False)
@@ -69,23 +70,23 @@ class Job:
 
     def fits(self) -> bool:
         """Whether the tensors are what a walk over raw memory assumes: dense, in one order, of these dtypes."""
-        weight, adam, narrow = self.weight, self.settings.adam, self.exp_avg_scale is not None
-        half = weight.dtype is not torch.float32
+        weight, grad, adam, narrow = self.weight, self.grad, self.settings.adam, self.exp_avg_scale is not None
         if not (
-            weight.dtype in DTYPES
-            and self.grad.dtype in DTYPES
-            and (self.master is not None) + (self.extra_bits is not None) == half
+            (self.master is not None) + (self.extra_bits is not None) == (weight.dtype is not torch.float32)
             and (self.exp_avg is not None or not (adam or narrow))
             and (self.exp_avg_sq is not None) == adam
             and (self.exp_avg_sq_scale is not None) == (adam and narrow)
             and (self.max_exp_avg_sq is None or (adam and not narrow))
             and (self.step is not None or not (adam or narrow or self.extra_bits is not None))
+            and weight.dtype in DTYPES
+            and (grad_dtype := grad.dtype) in DTYPES
             and is_dense(weight)
         ):
             return False
-        device, shape, strides = weight.device, weight.shape, weight.stride()
+        # This runs for each tensor in each update, so the cheap tests for the usual case come first.
+        on_cpu, device, shape, contiguous = weight.is_cpu, weight.device, weight.shape, weight.is_contiguous()
         for tensor, dtype in (
-            (self.grad, self.grad.dtype),
+            (grad, grad_dtype),
             (self.exp_avg, torch.int8 if narrow else torch.float32),
             (self.exp_avg_sq, torch.uint8 if narrow else torch.float32),
             (self.max_exp_avg_sq, torch.float32),
@@ -96,17 +97,16 @@ class Job:
             if tensor is not None and not (
                 _is_plain(tensor)
                 and tensor.dtype is dtype
-                and tensor.device == device
+                and (tensor.is_cpu if on_cpu else tensor.device == device)
                 and tensor.shape == shape
-                and (tensor.stride() == strides or same_order(tensor, weight))
+                and (tensor.is_contiguous() if contiguous else same_order(tensor, weight))
             ):
                 return False
-        blocks = -(-weight.numel() // BLOCK)
-        return (
-            _is_vector(self.step, torch.float32, 1, device)
-            and _is_vector(self.exp_avg_scale, torch.bfloat16, blocks, device)
-            and _is_vector(self.exp_avg_sq_scale, torch.bfloat16, blocks, device)
-        )
+        if narrow:
+            for scales in (self.exp_avg_scale, self.exp_avg_sq_scale):
+                if not _is_vector(scales, torch.bfloat16, -(-weight.numel() // BLOCK), device):
+                    return False
+        return _is_vector(self.step, torch.float32, 1, device)
 
 
 class Kernels(Protocol):
@@ -128,7 +128,11 @@ class Kernels(Protocol):
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one stretch of real memory, in any order of the dimensions."""
-    return _is_plain(tensor) and (tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous())
+    return _is_plain(tensor) and (
+        tensor.is_contiguous()
+        or tensor.is_contiguous(memory_format=torch.channels_last)
+        or _in_memory_order(tensor).is_contiguous()
+    )
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -138,8 +142,8 @@ def flat(tensor: Tensor) -> Tensor:
 
 def same_order(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors of one shape lie alike in memory. The stride of a dimension of size 1 means nothing."""
-    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return all(one == other for size, one, other in strides if size > 1)
+    ours, theirs = first.stride(), second.stride()
+    return ours == theirs or all(a == b for size, a, b in zip(first.shape, ours, theirs, strict=True) if size > 1)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -147,7 +151,13 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_neg()
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not tensor.is_neg()
+        # Sharding and offloading free a tensor's storage, and leave its shape.
+        and (tensor.untyped_storage().data_ptr() != 0 or tensor.numel() == 0)
+    )
 
 
 def _is_vector(tensor: Tensor | None, dtype: torch.dtype, length: int, device: torch.device) -> bool:

@@ -18,6 +18,7 @@
 enum { FLOAT32, BFLOAT16, FLOAT16 }; /* In the order of DTYPES in job.py. */
 enum {
     BLOCK = 32,
+    TILE = 512, /* No function here takes more elements. */
     INFINITE = 0x7F800000,
     LARGEST_BFLOAT16 = 0x7F7F0000,
     SMALLEST_NORMAL = 0x00800000,
@@ -58,6 +59,10 @@ INLINE uint32_t to_half(float value, int dtype) {
     int32_t normal = least((size - REBIAS + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00);
     int32_t small = bits_of(float_of(size) + 0.5f) - bits_of(0.5f); /* The sum's last place is 2^-24. */
     return (size > INFINITE ? 0x7E00 : size < SMALLEST_NORMAL_FLOAT16 ? small : normal) | (bits >> 16 & 0x8000);
+}
+
+INLINE void widen(float *restrict values, const uint16_t *restrict halves, int dtype, int count) {
+    EACH(i, count) values[i] = from_half(halves[i], dtype);
 }
 
 /* ---- Random bits */
@@ -101,13 +106,16 @@ INLINE void encode_weights(const float *restrict values, uint16_t *restrict halv
 
 /* ---- 8-bit moments: `is_signed` for the first, and not for the second. `values` has room for whole blocks. */
 
-INLINE float level(float code, int is_signed) { return is_signed ? code * fabsf(code) : (code * code) * (code * code); }
+INLINE float level(float code, int is_signed) { return is_signed ? code * code : (code * code) * (code * code); }
 
 INLINE void decode_moments(float *restrict values, const uint8_t *restrict codes, const uint16_t *restrict scales,
                            int is_signed, int count) {
     int blocks = (count + BLOCK - 1) / BLOCK;
     float unit = 1 / level(is_signed ? 127 : 255, is_signed);
-    EACH(i, count) values[i] = level(is_signed ? (int8_t)codes[i] : codes[i], is_signed) * unit;
+    EACH(i, count) {
+        float code = is_signed ? (int8_t)codes[i] : codes[i];
+        values[i] = (is_signed ? code * fabsf(code) : level(code, is_signed)) * unit;
+    }
     for (int i = count; i < blocks * BLOCK; i++) values[i] = 0;
     EACH(block, blocks) {
         float scale = from_half(scales[block], BFLOAT16);
@@ -115,29 +123,31 @@ INLINE void decode_moments(float *restrict values, const uint8_t *restrict codes
     }
 }
 
-/* This overwrites `values`. */
-INLINE void encode_moments(float *restrict values, uint8_t *restrict codes, uint16_t *restrict scales,
+INLINE void encode_moments(const float *restrict values, uint8_t *restrict codes, uint16_t *restrict scales,
                            const uint32_t *restrict random, int is_signed, int count) {
-    int32_t top = is_signed ? 127 : 255;
-    EACH(block, (count + BLOCK - 1) / BLOCK) {
-        float *members = values + block * BLOCK;
-        int32_t peak = SMALLEST_NORMAL;
-        EACH(i, BLOCK) peak = greatest(peak, size_of(members[i]));
-        scales[block] = (least(peak, LARGEST_BFLOAT16) + 0xFFFF) >> 16;
-        float inverse = 1 / from_half(scales[block], BFLOAT16);
-        EACH(i, BLOCK) {
-            int32_t size = least(size_of(members[i]), LARGEST_BFLOAT16);
-            /* A second moment must not reach 0, even where it is too small a share of the scale for float32. */
-            uint32_t mark = is_signed ? bits_of(members[i]) & 0x80000000 : (uint32_t)least(size, 1);
-            members[i] = float_of(bits_of(float_of(size) * inverse) | mark);
-        }
+    int blocks = (count + BLOCK - 1) / BLOCK, top = is_signed ? 127 : 255;
+    _Alignas(64) int32_t peaks[TILE / BLOCK], below[TILE];
+    _Alignas(64) float inverses[TILE / BLOCK], targets[TILE];
+    EACH(block, blocks) {
+        int32_t peak = 0;
+        EACH(i, BLOCK) peak = greatest(peak, size_of(values[block * BLOCK + i]));
+        peaks[block] = peak;
+    }
+    EACH(block, blocks) {
+        scales[block] = (least(greatest(peaks[block], SMALLEST_NORMAL), LARGEST_BFLOAT16) + 0xFFFF) >> 16;
+        inverses[block] = 1 / from_half(scales[block], BFLOAT16);
+    }
+    EACH(block, blocks) EACH(j, BLOCK) {
+        int i = block * BLOCK + j;
+        targets[i] = float_of(least(size_of(values[i]), LARGEST_BFLOAT16)) * inverses[block] * level(top, is_signed);
+        below[i] = least((int32_t)(is_signed ? sqrtf(targets[i]) : sqrtf(sqrtf(targets[i]))), top - 1);
     }
     EACH(i, count) {
-        float target = fabsf(values[i]) * level(top, is_signed);
-        int32_t code = least((int32_t)(is_signed ? sqrtf(target) : sqrtf(sqrtf(target))), top - 1);
-        float below = level(code, is_signed), above = level(code + 1, is_signed);
-        float chance = ((int32_t)(random[i] >> (is_signed ? 8 : 20) & 0xFFF) + 0.5f) / 4096;
-        code += target - below > chance * (above - below);
-        codes[i] = is_signed ? (values[i] < 0 ? -code : code) : greatest(code, least(size_of(values[i]), 1));
+        float code = below[i], low = level(code, is_signed), high = level(code + 1, is_signed);
+        /* (12 random bits + 0.5) / 4096, made by placing them in the fraction of 1. */
+        float chance = float_of(((is_signed ? random[i] << 3 : random[i] >> 9) & 0x7FF800) | 0x3F800400) - 1;
+        int32_t rounded = below[i] + (targets[i] - low > chance * (high - low));
+        /* A second moment that rounded to 0 would make the next step enormous. */
+        codes[i] = is_signed ? (values[i] < 0 ? -rounded : rounded) : greatest(rounded, least(size_of(values[i]), 1));
     }
 }

@@ -14,7 +14,7 @@
 #define EXPORT
 #endif
 
-enum { CHUNK = 32768, TILE = 256, LANES = 32 };
+enum { CHUNK = 32768, LANES = 32 };
 
 /* native.py packs these three, field by field. */
 typedef struct {
@@ -49,8 +49,8 @@ INLINE double sum_squares(const void *data, int dtype, int count) {
         float buffer[TILE];
         const float *values = buffer;
         if (length < TILE) memset(buffer, 0, sizeof buffer);
-        if (dtype != FLOAT32) EACH(i, length) buffer[i] = from_half(halves[start + i], dtype);
-        else if (length < TILE) EACH(i, length) buffer[i] = singles[start + i];
+        if (dtype != FLOAT32) widen(buffer, halves + start, dtype, length);
+        else if (length < TILE) memcpy(buffer, singles + start, length * sizeof(float));
         else values = singles + start;
         EACH(row, TILE / LANES) EACH(i, LANES) sums[i] += (double)values[row * LANES + i] * values[row * LANES + i];
     }
@@ -105,33 +105,29 @@ INLINE float interpolate(float from, float to, float share) {
 /* NaN in `b` comes through. */
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 
+INLINE float gradient(float scaled, float weight, Factors f) {
+    float grad = scaled * f.unscale[0] * f.unscale[1];
+    return f.decay != 0 ? grad + f.decay * weight : grad;
+}
+
 INLINE void adam(float *restrict weight, const float *restrict grad, float *restrict mean, float *restrict square,
                  float *restrict peak, int amsgrad, int bounded, Factors f, int count) {
     EACH(i, count) {
-        float m = mean[i] = interpolate(mean[i], grad[i], f.share1);
-        float v = square[i] = f.beta2 * square[i] + f.share2 * grad[i] * grad[i];
+        float g = gradient(grad[i], weight[i], f);
+        float m = mean[i] = interpolate(mean[i], g, f.share1);
+        float v = square[i] = f.beta2 * square[i] + f.share2 * g * g;
         if (amsgrad) v = peak[i] = larger(peak[i], v);
         float spread = bounded ? larger(fabsf(m) * f.inverse_bound, sqrtf(v)) : sqrtf(v);
         weight[i] = weight[i] * f.shrink - f.lr * (m / (spread * f.correction2 + f.eps));
     }
 }
 
-INLINE void sgd(float *restrict weight, float *restrict grad, float *restrict momentum, const Job *job, Factors f,
-                int count) {
-    const float *direction = grad;
-    if (job->exp_avg) {
-        if (job->first_step) EACH(i, count) momentum[i] = grad[i];
-        else EACH(i, count) momentum[i] = f.beta1 * momentum[i] + f.share1 * grad[i];
-        if (job->settings.nesterov) EACH(i, count) grad[i] += f.beta1 * momentum[i];
-        else direction = momentum;
-    }
-    EACH(i, count) weight[i] = weight[i] * f.shrink - f.lr * direction[i];
-}
-
-INLINE void read_grad(float *restrict grad, const void *data, int64_t at, int dtype, Factors f, int count) {
+INLINE void sgd(float *restrict weight, const float *restrict grad, float *restrict momentum, int is_new, int nesterov,
+                Factors f, int count) {
     EACH(i, count) {
-        float value = dtype == FLOAT32 ? ((const float *)data)[at + i] : from_half(((const uint16_t *)data)[at + i], dtype);
-        grad[i] = value * f.unscale[0] * f.unscale[1];
+        float g = gradient(grad[i], weight[i], f);
+        float m = momentum[i] = is_new ? g : f.beta1 * momentum[i] + f.share1 * g;
+        weight[i] = weight[i] * f.shrink - f.lr * (nesterov ? g + f.beta1 * m : m);
     }
 }
 
@@ -153,24 +149,24 @@ INLINE void write_half_weight(const float *restrict weight, const Job *job, int6
 
 INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
     /* What is stored in float32 is stepped in place, and all else in these buffers. */
-    _Alignas(64) float grad[TILE], weights[TILE], means[TILE], squares[TILE];
+    _Alignas(64) float grads[TILE], weights[TILE], means[TILE], squares[TILE];
     _Alignas(64) uint32_t random[TILE];
     int narrow = job->exp_avg_scale != NULL, is_adam = job->settings.adam;
+    const float *grad = job->grad.dtype == FLOAT32 ? (const float *)job->grad.data + at : grads;
     float *weight = job->extra_bits ? weights : (job->master ? job->master : (float *)job->weight) + at;
     float *mean = narrow || !job->exp_avg ? means : (float *)job->exp_avg + at;
     float *square = narrow || !is_adam ? squares : (float *)job->exp_avg_sq + at;
 
-    if (job->grad.dtype == FLOAT32) read_grad(grad, job->grad.data, at, FLOAT32, f, count);
-    if (job->grad.dtype == BFLOAT16) read_grad(grad, job->grad.data, at, BFLOAT16, f, count);
-    if (job->grad.dtype == FLOAT16) read_grad(grad, job->grad.data, at, FLOAT16, f, count);
+    if (job->grad.dtype == BFLOAT16) widen(grads, (const uint16_t *)job->grad.data + at, BFLOAT16, count);
+    if (job->grad.dtype == FLOAT16) widen(grads, (const uint16_t *)job->grad.data + at, FLOAT16, count);
     if (job->dtype == BFLOAT16) read_half_weight(weight, job, at, BFLOAT16, count);
     if (job->dtype == FLOAT16) read_half_weight(weight, job, at, FLOAT16, count);
     if (narrow) decode_moments(means, (uint8_t *)job->exp_avg + at, job->exp_avg_scale + at / BLOCK, 1, count);
     if (narrow && is_adam)
         decode_moments(squares, (uint8_t *)job->exp_avg_sq + at, job->exp_avg_sq_scale + at / BLOCK, 0, count);
 
-    if (f.decay != 0) EACH(i, count) grad[i] += f.decay * weight[i];
-    if (!is_adam) sgd(weight, grad, mean, job, f, count);
+    if (!job->exp_avg) sgd(weight, grad, mean, 1, 0, f, count);
+    else if (!is_adam) sgd(weight, grad, mean, job->first_step, job->settings.nesterov, f, count);
     else if (narrow) adam(weight, grad, mean, square, NULL, 0, 1, f, count);
     else if (job->max_exp_avg_sq) adam(weight, grad, mean, square, job->max_exp_avg_sq + at, 1, 0, f, count);
     else adam(weight, grad, mean, square, NULL, 0, 0, f, count);
@@ -187,8 +183,27 @@ INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
     }
 }
 
+INLINE void prefetch(const void *array, int64_t at, int size) {
+#ifdef __GNUC__
+    if (array) EACH(line, TILE * size / 64) __builtin_prefetch((void *)((uintptr_t)array + at * size + line * 64));
+#endif
+}
+
+/* With 8-bit moments a tile takes so long that the hardware stops fetching ahead by itself. */
+INLINE void prefetch_tile(const Job *job, int64_t at) {
+    prefetch(job->grad.data, at, job->grad.dtype == FLOAT32 ? 4 : 2);
+    prefetch(job->weight, at, job->dtype == FLOAT32 ? 4 : 2);
+    prefetch(job->extra_bits, at, 1);
+    prefetch(job->exp_avg, at, 1);
+    prefetch(job->exp_avg_sq, at, 1);
+    prefetch(job->ema, at, 4);
+}
+
 INLINE void step_chunk(const Job *job, Factors f, int64_t start, int count) {
-    for (int done = 0; done < count; done += TILE) step_tile(job, f, start + done, least(TILE, count - done));
+    for (int done = 0; done < count; done += TILE) {
+        if (job->exp_avg_scale) prefetch_tile(job, start + done + TILE);
+        step_tile(job, f, start + done, least(TILE, count - done));
+    }
 }
 
 /* ---- Instruction sets, numbered as in native.py */
