@@ -66,3 +66,25 @@ def assert_steps_as_the_reference(kernels, jobs, divisor=3.0, skip=None, ema_rat
     reference.step(expected, divisor, skip, ema_rate)
     for job, other in zip(jobs, expected, strict=True):
         assert_close(job, other)
+
+
+def assert_trains_as_torch(kernels, settings, amsgrad=False):
+    """Ten float32 steps from fresh state, against torch's own optimizer in float64."""
+    job = make_job(settings, amsgrad=amsgrad)
+    for name in tensors_of(job).keys() - {"weight"}:
+        getattr(job, name).zero_()
+    weight, of = job.weight.double(), job.settings
+    common = {"lr": of.lr, "weight_decay": of.weight_decay, "maximize": of.maximize}
+    if of.adam:
+        adam = torch.optim.AdamW if of.decoupled else torch.optim.Adam
+        optimizer = adam([weight], betas=(of.beta1, of.beta2), eps=of.eps, amsgrad=amsgrad, **common)
+    else:
+        optimizer = torch.optim.SGD([weight], momentum=of.beta1, dampening=of.dampening, nesterov=of.nesterov, **common)
+    for index in range(10):
+        job.first_step = index == 0
+        weight.grad = job.grad.normal_().double() / 3
+        kernels.step([job], 3.0, None, 0.0)
+        optimizer.step()
+    torch.testing.assert_close(job.weight, weight.float())
+    for name, state in optimizer.state[weight].items():
+        torch.testing.assert_close(getattr(job, name.replace("momentum_buffer", "exp_avg")), state.float())

@@ -48,7 +48,7 @@ def encode_moment(values: Tensor, dtype: torch.dtype, bits: Tensor | None) -> tu
     top, power = (127, 2) if signed else (255, 4)
     target = sizes / _for_each_element(scales, len(sizes)) * float(top**power)
     below = (target.sqrt() if signed else target.sqrt().sqrt()).floor().clamp(max=top - 1)
-    chance = 0.5 if bits is None else (((bits >> (8 if signed else 20)) & 0xFFF) + 0.5) / 4096
+    chance = 0.5 if bits is None else (((bits >> (8 if signed else 20)) & 0xFFF).float() + 0.5) / 4096
     codes = below + (target - below**power > chance * ((below + 1) ** power - below**power))
     # A second moment that rounded to 0 would make the next step enormous.
     codes = codes.copysign(values) if signed else torch.where(sizes > 0, codes.clamp(min=1), 0)
@@ -65,7 +65,7 @@ def decode_weight(weight: Tensor, extra_bits: Tensor) -> Tensor:
     if weight.dtype is torch.bfloat16:
         size = (code << 8).view(torch.float32)
     else:  # Below 2**-14, float16's steps are all of one size.
-        size = torch.where(code < 2**18, code * 2.0**-32, ((code << 5) + _REBIAS).view(torch.float32))
+        size = torch.where(code < 2**18, code.float() * 2.0**-32, ((code << 5) + _REBIAS).view(torch.float32))
     wide = weight.float()
     return torch.where(wide.isfinite(), size.copysign(wide), wide)
 
