@@ -27,10 +27,10 @@ def load() -> bool:
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    table = [_ARRAY.pack(each.numel(), _DTYPE_CODES[each.dtype], each.data_ptr()) for each in tensors]
-    result = torch.empty(len(table) + 1, dtype=torch.float64, device="cpu")
     if tensors:
         _require_cpu(tensors[0])
+    table = [_ARRAY.pack(each.numel(), _DTYPE_CODES[each.dtype], each.data_ptr()) for each in tensors]
+    result = torch.empty(len(table) + 1, dtype=torch.float64, device="cpu")
     if not _library().updaters_norms(
         b"".join(table), len(table), result.data_ptr(), torch.get_num_threads(), instruction_set()
     ):
@@ -42,7 +42,8 @@ def step(jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_
     if not jobs or skip:
         return
     _require_cpu(jobs[0].weight)
-    table, settings, packed = [], None, b""
+    table: list[bytes] = []
+    settings, packed = None, b""
     for job in jobs:
         if job.settings is not settings:
             settings, packed = job.settings, _pack_settings(job.settings)
