@@ -79,8 +79,8 @@ INLINE void decode_weights(float *restrict values, const uint16_t *restrict halv
                            int dtype, int count) {
     EACH(i, count) {
         uint32_t half = halves[i];
-        int32_t whole = half & 0x7FFF, infinite = dtype == BFLOAT16 ? 0x7F80 : 0x7C00;
-        int32_t code = greatest((whole << 8) + (whole < infinite ? extra_bits[i] : 0), 0);
+        int32_t whole = half & 0x7FFF, extra = extra_bits[i], infinite = dtype == BFLOAT16 ? 0x7F80 : 0x7C00;
+        int32_t code = greatest((whole << 8) + (extra & -(whole < infinite)), 0);
         uint32_t normal = (code << 5) + (whole < infinite ? REBIAS : 2 * REBIAS), small = bits_of(code * 0x1p-32f);
         uint32_t size = dtype == BFLOAT16 ? (uint32_t)code << 8 : code < 1 << 18 ? small : normal;
         values[i] = float_of(size | (half & 0x8000) << 16);
