@@ -41,7 +41,7 @@ def has_working_kernel(requirement, folder, **variables):
 
 
 def test_a_wheel_that_is_built_from_the_sdist_has_the_kernel_and_suits_any_python(project, tmp_path):
-    python("-m", "build", "--no-isolation", project)
+    python("-m", "build", "--no-isolation", project, CFLAGS="-g0")  # Debug information is slow to compile.
     (wheel,) = (project / "dist").glob("*-py3-none-*.whl")
     assert not wheel.name.endswith("-any.whl")
     assert has_working_kernel(wheel, tmp_path)

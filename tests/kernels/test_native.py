@@ -227,6 +227,7 @@ FAULTS = {
     "elsewhere": lambda tensor: tensor.to("meta"),
     "subclass": lambda tensor: tensor.as_subclass(Subclass),
     "freed": freed,
+    "zero without memory": lambda tensor: torch._efficientzerotensor(tensor.shape, dtype=tensor.dtype),
 }
 
 

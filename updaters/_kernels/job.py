@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float16, float32, int8, strided, uint8
 
 BLOCK = 32
 """This many elements of an 8-bit moment, in memory order, share one scale."""
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (float32, bfloat16, float16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -72,7 +72,7 @@ class Job:
         """Whether the tensors are what a walk over raw memory assumes: dense, in one order, of these dtypes."""
         weight, grad, adam, narrow = self.weight, self.grad, self.settings.adam, self.exp_avg_scale is not None
         if not (
-            (self.master is not None) + (self.extra_bits is not None) == (weight.dtype is not torch.float32)
+            (self.master is not None) + (self.extra_bits is not None) == (weight.dtype is not float32)
             and (self.exp_avg is not None or not (adam or narrow))
             and (self.exp_avg_sq is not None) == adam
             and (self.exp_avg_sq_scale is not None) == (adam and narrow)
@@ -87,12 +87,12 @@ class Job:
         on_cpu, device, shape, contiguous = weight.is_cpu, weight.device, weight.shape, weight.is_contiguous()
         for tensor, dtype in (
             (grad, grad_dtype),
-            (self.exp_avg, torch.int8 if narrow else torch.float32),
-            (self.exp_avg_sq, torch.uint8 if narrow else torch.float32),
-            (self.max_exp_avg_sq, torch.float32),
-            (self.master, torch.float32),
-            (self.extra_bits, torch.int8),
-            (self.ema, torch.float32),
+            (self.exp_avg, int8 if narrow else float32),
+            (self.exp_avg_sq, uint8 if narrow else float32),
+            (self.max_exp_avg_sq, float32),
+            (self.master, float32),
+            (self.extra_bits, int8),
+            (self.ema, float32),
         ):
             if tensor is not None and not (
                 _is_plain(tensor)
@@ -104,9 +104,9 @@ class Job:
                 return False
         if narrow:
             for scales in (self.exp_avg_scale, self.exp_avg_sq_scale):
-                if not _is_vector(scales, torch.bfloat16, -(-weight.numel() // BLOCK), device):
+                if not _is_vector(scales, bfloat16, -(-weight.numel() // BLOCK), device):
                     return False
-        return _is_vector(self.step, torch.float32, 1, device)
+        return _is_vector(self.step, float32, 1, device)
 
 
 class Kernels(Protocol):
@@ -153,10 +153,10 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 def _is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
+        and tensor.layout is strided
         and not tensor.is_neg()
-        # Sharding and offloading free a tensor's storage, and leave its shape.
-        and (tensor.untyped_storage().data_ptr() != 0 or tensor.numel() == 0)
+        # A storage starts at address 0 on XLA, and where sharding or offloading has freed it.
+        and (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0)
     )
 
 
