@@ -20,7 +20,7 @@ lint: .venv/has-train .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-current: .venv/has-train .venv/has-dev .venv/has-bench .venv/has-lm
+test-current: .venv/has-train .venv/has-dev .venv/has-bench .venv/has-lm .venv/has-peers
 	$(BIN)/python $(PYTEST)
 
 ifeq ($(HAS_XLA),True)

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["HF_HUB_OFFLINE"] = "1"  # On import, bitsandbytes would ask the hub for a kernel.
     if config.getoption("--xla"):
         os.environ.setdefault("PJRT_DEVICE", "CPU")
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)

@@ -3,13 +3,20 @@
 import copy
 import io
 import math
+import re
+import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
+
+from updaters import UpdaterWarning
 
 DATA = Path(__file__).parent / "data"
 
@@ -18,6 +25,8 @@ QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
     "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 )
+
+no_warning = pytest.mark.filterwarnings("error::updaters.UpdaterWarning")
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01),
@@ -184,3 +193,36 @@ def through_a_file(state):
 
 def values(tensor):
     return tensor.detach().cpu().tolist()
+
+
+@contextmanager
+def warns_once(words):
+    """The block gets one warning with these words. It is an `UpdaterWarning`, and points at a line of the tests."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    found = [each for each in caught if re.search(words, str(each.message))]
+    assert [each.category for each in found] == [UpdaterWarning], [str(each.message) for each in caught]
+    assert Path(found[0].filename).is_relative_to(Path(__file__).parent), found[0].filename
+
+
+def peak_bytes(fn):
+    """The most memory that tensors made by `fn()` take at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        fn()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return max(accumulate(size for _, size in changes))
+
+
+class Spy(TorchDispatchMode):
+    """Calls `look(name, arguments)` before each operator, with the arguments under the names in its schema."""
+
+    def __init__(self, look):
+        super().__init__()
+        self.look = look
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        names = [argument.name for argument in func._schema.arguments]
+        self.look(str(func), dict(zip(names, args, strict=False), **kwargs or {}))
+        return func(*args, **kwargs or {})

@@ -38,7 +38,6 @@ def test_links_resolve_and_every_module_and_public_name_is_documented():
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     reference, architecture = ((ROOT / "docs" / name).read_text() for name in ("reference.md", "architecture.md"))
-    assert [name for name in updaters.__all__ if name not in reference] == []
-    assert [
-        each.name for each in pkgutil.iter_modules(updaters.__path__) if f"{each.name}.py" not in architecture
-    ] == []
+    assert [name for name in updaters.__all__ if not re.search(rf"`{name}\b", reference)] == []
+    parts = [each.name + ("/" if each.ispkg else ".py") for each in pkgutil.iter_modules(updaters.__path__)]
+    assert [part for part in parts if f"`{part}`" not in architecture] == []

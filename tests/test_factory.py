@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 from timm.utils import ModelEmaV3
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from helpers import OPTIMIZERS, net
 from updaters import (
     SkipSpikes,
     Updater,
+    UpdaterCuda,
     UpdaterWithScaler,
     create_updater,
     resolve_device,
@@ -27,9 +29,14 @@ def pair(dtype=torch.float32):
 @pytest.mark.parametrize(
     ("spellings", "dtype", "precision", "cls"),
     [
-        ([None, "fp32", 32, "32", "32-true", "No"], torch.float32, "fp32", Updater),
-        (["bf16", "BF16-Mixed"], torch.float32, "bf16-mixed", Updater),
-        ([16, "16", "16-mixed", "fp16", "fp16-mixed"], torch.float32, "fp16-mixed", UpdaterWithScaler),
+        ([None, "fp32", 32, "32", "32-true", "No", "float32", torch.float32], torch.float32, "fp32", Updater),
+        (["bf16", "BF16-Mixed", "bfloat16", torch.bfloat16], torch.float32, "bf16-mixed", Updater),
+        (
+            [16, "16", "16-mixed", "fp16", "fp16-mixed", "float16", torch.float16],
+            torch.float32,
+            "fp16-mixed",
+            UpdaterWithScaler,
+        ),
         ([None, "bf16-true"], torch.bfloat16, "bf16-true", Updater),
         ([None, "16-true", "fp16-true"], torch.float16, "fp16-true", UpdaterWithScaler),
     ],
@@ -59,6 +66,7 @@ def plateau():
         ({"clip_fn": "max", "clip_value": 1}, ValueError, "clip_fn='max'.*'agc'"),
         ({"clip_fn": 1.0}, TypeError, "clip_fn=1.0"),
         ({"clip_value": 0}, ValueError, "clip_value=0.*above 0"),
+        ({"clip_value": 0.0}, ValueError, "clip_value=0.0.*None"),
         ({"clip_value": math.nan}, ValueError, "clip_value=nan"),
         ({"clip_value": "1"}, TypeError, "clip_value='1'"),
         ({"clip_value": True}, TypeError, "clip_value=True"),
@@ -70,9 +78,9 @@ def plateau():
         ({"accum_step": 2}, TypeError, "accum_step=2.*mean accum_steps"),
         ({"reduction": "avg"}, ValueError, "reduction='avg'.*'mean'"),
         ({"max_skips": 0}, ValueError, "max_skips=0"),
-        ({"fuse": "no"}, TypeError, "fuse='no'"),
+        ({"fuse": "no"}, (TypeError, ValueError), "fuse='no'"),
         ({"precision": "fp8"}, ValueError, "precision='fp8'.*bf16-mixed"),
-        ({"precision": torch.float16}, TypeError, "precision=torch.float16"),
+        ({"precision": torch.int8}, (TypeError, ValueError), "precision=.*int8"),
         ({"precision": "fp16-true"}, ValueError, r"model.to\(torch.float16\)"),
         ({"loss_scale": True}, ValueError, "loss_scale=True"),
         ({"loss_scale": -1}, ValueError, "loss_scale=-1"),
@@ -86,6 +94,7 @@ def plateau():
         ({"transforms": SkipSpikes()}, TypeError, "transforms=.*list"),
         ({"transforms": [SkipSpikes]}, TypeError, r"SkipSpikes\(\)"),
         ({"scheduler": "cosine"}, TypeError, "scheduler='cosine'"),
+        ({"scheduler": lambda count: 0.9**count}, TypeError, "scheduler=.*LambdaLR"),
         ({"scheduler": [plateau()]}, ValueError, "ReduceLROnPlateau needs a metric.*yourself"),
         ({"ema": 0.99}, TypeError, "ema=0.99"),
         ({"ema": ModelEmaV3(net().half())}, ValueError, r"\.float\(\)"),
@@ -137,3 +146,10 @@ def test_the_import_brings_in_nothing_but_torch():
         "print({name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'torch'})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'updaters'}"
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_an_accelerator_anywhere_among_the_parameters_decides_the_class(device):
+    with FakeTensorMode():
+        model = torch.nn.ParameterList([torch.zeros(2), torch.zeros(2, device="cuda:0")])
+        assert type(create_updater(model, OPTIMIZERS["sgd"](model.parameters()), device=device)) is UpdaterCuda

@@ -51,7 +51,7 @@ def test_flags(line, expected):
     ("line", "words"),
     [
         ("--amp --precision fp32", "--precision fp32 and --amp contradict"),
-        ("--amp --amp-dtype float16 --precision bf16-mixed", "contradict"),
+        ("--amp --amp-dtype bfloat16 --precision fp16-mixed", "contradict"),
         ("--amp --model-dtype bfloat16", "contradict"),
         ("--precision bf16-true --model-dtype float32", "contradict"),
         ("--model-dtype bfloat16", r"model.to\(torch.bfloat16\)"),
@@ -76,3 +76,19 @@ def test_timms_own_parser_and_args_yaml_work():
     assert (args["device"], args["amp_dtype"], args["clip_mode"]) == ("cpu", "float16", "norm")
     assert type(create_updater_from_args(*pair(), {**args, "model": "resnet50"})) is UpdaterWithScaler
     assert type(create_updater_from_args(*pair(), {})) is Updater
+
+
+@pytest.mark.parametrize(
+    ("line", "precision"),
+    [
+        ("--amp --precision bf16-mixed", "bf16-mixed"),
+        ("--amp --amp-dtype bfloat16", "bf16-mixed"),
+        ("--amp", "fp16-mixed"),
+    ],
+)
+def test_flags_mean_the_same_after_a_round_trip_through_args_yaml(line, precision):
+    parser = argparse.ArgumentParser()
+    add_updater_args(parser)
+    args = vars(parser.parse_args(line.split()))
+    for each in (args, yaml.safe_load(yaml.safe_dump(args))):
+        assert create_updater_from_args(*pair(), each).precision == precision

@@ -77,3 +77,12 @@ def test_skip_spikes_lets_noise_pass_and_gives_way(usual):
     for height, most in ((1e2, 60), (1e5, 220)):
         vetoes = verdicts([usual] * 100 + [usual * height] * 300)[100:]
         assert 20 < vetoes.index(False) == sum(vetoes) < most
+
+
+@pytest.mark.parametrize("outlier", [2e-30, 1e30])
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_one_outlier_in_the_warm_up_does_not_set_the_level(outlier, place):
+    chance = random.Random(0)
+    norms = [chance.gauss(1, 0.1) for _ in range(600)]
+    norms[place], norms[30] = outlier, 100.0
+    assert [index for index, veto in enumerate(verdicts(norms)) if veto and index != place] == [30]

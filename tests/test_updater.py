@@ -1,33 +1,41 @@
 """One update, against the plain torch loop."""
 
 import dataclasses
+import gc
 import math
+import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
+from timm.utils import ModelEmaV3
 from torch import nn
 
 from helpers import (
     OPTIMIZERS,
     Kind,
     Weights,
+    assert_identical,
     assert_same_weights,
     batches,
+    everything,
     loss_of,
     net,
+    no_warning,
     norm_clip,
     plain_loop,
     plain_sgd,
     push,
     run,
     values,
+    warns_once,
 )
 from updaters import Updater, UpdaterCudaWithScaler
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("fuse", [True, "torch", False])
 def test_equals_the_plain_loop(kind, optimizer, fuse):
     updater = kind.build(optimizer=optimizer, clip_value=0.5, fuse=fuse)
     results = run(updater, batches(6))
@@ -129,14 +137,11 @@ def test_training_goes_on_after_an_exception_and_reset(kind, where):
 
 def test_gradients_from_elsewhere_are_kept_with_one_warning():
     updater = Kind(Updater, "cpu").build(Weights([0.0]), plain_sgd())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warns_once("inputs="):
         for _ in range(2):
             updater.model([1.0]).backward()
             push(updater, [2.0])
     assert values(updater.model.w[0]) == [-6.0]
-    assert ["inputs=" in str(each.message) for each in caught] == [True]
-    assert caught[0].filename.endswith("helpers.py")
 
 
 def test_a_group_added_later_is_trained(kind):
@@ -240,3 +245,68 @@ def test_gradients_that_autograd_puts_in_one_memory(kind, steps):
     for _ in range(steps):
         updater.apply(((first[None] + second[None]) * 3).sum())
     assert values(first) == values(second) == [-3.0, -3.0]
+
+
+def test_the_check_that_a_scaler_needs_cannot_be_assigned_away(scaled_kind):
+    updater = scaled_kind.build(Weights([1.0]))
+    with pytest.raises((ValueError, AttributeError), match="skip_nonfinite"):
+        updater.skip_nonfinite = False
+    assert values(push(updater, [math.inf]).skipped)
+    assert values(updater.model.w[0]) == [1.0]
+
+
+@no_warning
+def test_a_misspelt_field_gets_a_warning_and_an_attribute_of_the_users_own_gets_none(kind):
+    updater = kind.build()
+    with warns_once("clip_vlaue.*clip_value"):
+        updater.clip_vlaue = 1
+    updater.run_name = "baseline"
+    assert (updater.clip_value, updater.run_name) == (None, "baseline")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_compiled_function_may_call_apply(kind, dtype):
+    kind.not_on_xla("torch_xla has a compiler of its own")
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled, plain = (kind.build(net().to(dtype), "adamw", clip_value=0.5) for _ in range(2))
+    graphs, model = [], compiled.model
+    step = torch.compile(lambda batch: compiled.apply(loss_of(model, batch)), backend=backend)
+    for batch in batches(4):
+        step(batch)
+    run(plain, batches(4))
+    assert_identical(everything(compiled), everything(plain))
+    assert len(graphs) == 1
+
+
+def updater_with_work_pending(kind):
+    updater = kind.build(net(batchnorm=True).bfloat16(), "adamw", clip_value=0.5)
+    updater.scheduler = torch.optim.lr_scheduler.ExponentialLR(updater.optimizer, 0.5)
+    updater.ema = ModelEmaV3(updater.model).float()
+    for result in run(updater, batches(2), flush=False):
+        updater.after_step(id, result)
+    return updater
+
+
+def test_del_frees_a_model_and_its_updater_without_the_garbage_collector(kind, request):
+    updater_with_work_pending(kind)  # torch's first step imports modules, and their frames keep the callers' alive.
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    updater = updater_with_work_pending(kind)
+    master = updater.optimizer.param_groups[0]["params"][0]
+    references = [weakref.ref(each) for each in (updater, updater.model, updater.model[0].weight, master)]
+    del updater, master
+    assert [each() is None for each in references] == [True] * 4
+
+
+def test_an_updater_can_be_pickled_right_after_an_update(kind):
+    kind.not_on_xla("it holds the torch_xla module")
+    updater = updater_with_work_pending(kind)
+    twin = pickle.loads(pickle.dumps(updater))
+    for each in (updater, twin):
+        run(each, batches(2))
+    assert_identical(everything(twin), everything(updater))

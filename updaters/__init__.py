@@ -1,10 +1,11 @@
 """Everything between a loss and the next forward pass, in one call: `updater.apply(loss)`."""
 
+from ._base.warnings import UpdaterWarning
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import resolve_device
 from .factory import create_updater
 from .flags import add_updater_args, create_updater_from_args
-from .progress import NonFiniteError
+from .progress import NonFiniteError, Report
 from .result import StepResult
 from .scaler import LossScaler
 from .spikes import SkipSpikes
@@ -16,11 +17,13 @@ __all__ = [
     "Gradients",
     "LossScaler",
     "NonFiniteError",
+    "Report",
     "SkipSpikes",
     "StepResult",
     "Updater",
     "UpdaterCuda",
     "UpdaterCudaWithScaler",
+    "UpdaterWarning",
     "UpdaterWithScaler",
     "UpdaterXla",
     "UpdaterXlaWithScaler",

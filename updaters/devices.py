@@ -3,11 +3,8 @@
 import importlib.util
 import os
 from types import ModuleType
-from typing import Any
 
 import torch
-
-from .tensors import is_dtensor
 
 
 def import_xla() -> ModuleType:
@@ -28,19 +25,11 @@ def cut_xla_graph() -> None:
     # The token of the last collective keeps the graph's inputs alive. `sync` would drop it after the launch,
     # and on the CPU runtime wait for the graph while holding the GIL, which the other replicas need.
     xla._XLAC._set_all_reduce_token(xla._XLAC._xla_get_default_device(), None)
-    xla.sync()
-
-
-def shard_like(tensor: torch.Tensor, parameter: torch.Tensor) -> None:
-    """Under XLA's SPMD, split a tensor that came from the host as its parameter is split."""
-    if parameter.device.type == tensor.device.type == "xla" and tensor.shape == parameter.shape:
-        native = import_xla()._XLAC
-        if "devices=" in native._get_xla_sharding_spec(parameter):
-            native._xla_mark_sharding(tensor, native._get_xla_op_sharding(parameter))
+    xla.sync(reset_scope=False)  # The caller may be inside a scope of XLA's profiler.
 
 
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
-    """The named device, if it is present. "auto" is the best one: an XLA accelerator, CUDA, MPS, the CPU."""
+    """The named device, if it is present. "auto" is the best one: a TPU, another accelerator, the CPU."""
     if name == "auto":
         name = best_type()
     device = parse_device(name)
@@ -52,8 +41,8 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
     elif device.type in ("cpu", "meta"):
         return device
     else:
-        backend: Any = getattr(torch, device.type, None)
-        count = backend.device_count() if hasattr(backend, "is_available") and backend.is_available() else 0
+        backend = getattr(torch, device.type, None)
+        count = backend.device_count() if backend and hasattr(backend, "is_available") and backend.is_available() else 0
     if (device.index or 0) >= count:
         raise ValueError(
             f"device={str(name)!r} is not present: torch finds {count} {device.type} device(s). "
@@ -72,13 +61,6 @@ def parse_device(name: object) -> torch.device:
         raise ValueError(f"device={name!r} is unknown. {fix}") from None
 
 
-def compute_device(parameter: Any) -> torch.device:
-    """Where a parameter is used. Under FSDP2's CPU offload that is not where it is kept."""
-    if is_dtensor(parameter) and parameter.device_mesh.device_type != parameter.device.type:
-        return torch.empty(0, device=parameter.device_mesh.device_type).device
-    return parameter.device
-
-
 def best_type() -> str:
     # Look for signs of an accelerator first, so that a CPU run never imports torch_xla.
     wanted = os.environ.get("PJRT_DEVICE") or ("TPU" if importlib.util.find_spec("libtpu") else "CPU")
@@ -88,6 +70,5 @@ def best_type() -> str:
         and import_xla().runtime.device_type() not in (None, "CPU")
     ):
         return "xla"
-    if torch.cuda.is_available():
-        return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or accelerator.type == "xla" else accelerator.type

@@ -6,15 +6,15 @@ from difflib import get_close_matches
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from .checks import check_number
+from ._base.checks import check_number
+from ._options.fields import check_scaler_kwargs
+from ._options.precision import Precision, resolve_precision, uses_float16
+from ._weights.model import Model, check_pair, compute_devices
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
-from .devices import compute_device, parse_device, resolve_device
-from .parameters import check_model, listed
-from .precision import resolve_precision, uses_float16
-from .settings import check_scaler_kwargs
+from .devices import parse_device, resolve_device
 from .updater import Updater, UpdaterWithScaler
 from .xla import UpdaterXla, UpdaterXlaWithScaler
 
@@ -22,14 +22,14 @@ _CLASSES = {"cuda": (UpdaterCuda, UpdaterCudaWithScaler), "xla": (UpdaterXla, Up
 
 
 def create_updater(
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer | Sequence[Optimizer],
     clip_fn: str | Callable[[list[Tensor], float], object] | None = None,
     clip_value: float | None = None,
     scaler_kwargs: Mapping[str, Any] | None = None,
     *,
     device: str | torch.device | None = None,
-    precision: str | int | None = None,
+    precision: Precision | None = None,
     loss_scale: str | float | bool | None = None,
     **fields: Any,
 ) -> Updater:
@@ -39,21 +39,22 @@ def create_updater(
     or False for none. Other arguments are the fields of `Updater`.
 
     >>> model = torch.nn.Linear(2, 1)
-    >>> create_updater(model, torch.optim.AdamW(model.parameters()), precision="fp16-mixed")
-    UpdaterWithScaler(Linear, AdamW, precision='fp16-mixed', clip_value=None, accum_steps=1)
+    >>> create_updater(model, torch.optim.RMSprop(model.parameters()), precision="fp16-mixed")
+    UpdaterWithScaler(Linear, RMSprop, precision='fp16-mixed', clip_value=None, accum_steps=1, step='plain')
     """
     _check_names(fields)
-    actual = compute_device(listed(check_model(model, optimizer))[0])
+    module, optimizers = check_pair(model, optimizer)
+    devices = compute_devices(module, optimizers)
     if device is not None and device != "auto":
-        _check_device(device, actual)
-    precision = resolve_precision(precision, model)
+        _check_device(device, devices)
+    precision = resolve_precision(precision, module, optimizers)
     if scaler_kwargs is not None:
         check_scaler_kwargs("scaler_kwargs", scaler_kwargs)
     if loss_scale is not None:
         scaler_kwargs = _with_loss_scale(loss_scale, scaler_kwargs)
-    elif scaler_kwargs is None and uses_float16(precision, model):
+    elif scaler_kwargs is None and uses_float16(precision, module, optimizers):
         scaler_kwargs = {}
-    plain, scaled = _CLASSES.get(actual.type, (Updater, UpdaterWithScaler))
+    plain, scaled = _CLASSES.get(devices[0].type, (Updater, UpdaterWithScaler))
     chosen = plain if scaler_kwargs is None else scaled
     return chosen(model, optimizer, clip_fn, clip_value, scaler_kwargs=scaler_kwargs, precision=precision, **fields)
 
@@ -69,13 +70,13 @@ def _check_names(fields: Mapping[str, Any]) -> None:
             raise TypeError(f"{name}={value!r} is not a field of an updater. {fix}")
 
 
-def _check_device(name: str | torch.device, actual: torch.device) -> None:
+def _check_device(name: str | torch.device, devices: list[torch.device]) -> None:
     wanted = parse_device(name)
-    if wanted.type != actual.type or (wanted.type != "cpu" and wanted.index not in (None, actual.index)):
+    if not any(wanted.type == x.type and (x.type == "cpu" or wanted.index in (None, x.index)) for x in devices):
         if wanted.type == "xla":
             resolve_device(wanted)  # A missing torch_xla is the first thing to mend.
         raise ValueError(
-            f"device={str(name)!r}, but the model is on {actual}. Call model.to({str(name)!r}) before building "
+            f"device={str(name)!r}, but the model is on {devices[0]}. Call model.to({str(name)!r}) before building "
             "the optimizer, or leave device out."
         )
 

@@ -5,31 +5,40 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
-from .checks import brief, check_choice
-from .clipping import MODES
+from ._base.checks import brief, check_choice
+from ._gradients.clipping import MODES
+from ._options.precision import parse_precision
+from ._weights.model import Model
 from .factory import create_updater
-from .precision import parse_precision
 from .updater import Updater
 
 _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 _MODEL_DTYPES = ("float32", *_HALVES)
-# Built at run time, so that `is` tells this default from a typed "float16". A subclass of str would do that
-# too, but could not be written to timm's args.yaml.
-_DEFAULT_AMP_DTYPE = "".join(("float", "16"))
+_TYPED = "updater_amp_dtype_typed"
+
+
+class _StoreAmpDtype(argparse.Action):
+    """Leaves a note that tells a typed `float16` from the default, also in a saved args.yaml."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: object, *_: Any) -> None:  # type: ignore[override]
+        setattr(namespace, self.dest, value)
+        setattr(namespace, _TYPED, True)
+
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"default": "auto", "help": "auto (the best one present), cpu, cuda, mps, xla, ..."},
     "--amp": {"action": "store_true", "help": "mixed precision, in --amp-dtype"},
-    "--amp-dtype": {"default": _DEFAULT_AMP_DTYPE, "choices": list(_HALVES), "help": "counts only with --amp"},
+    "--amp-dtype": {"default": "float16", "choices": list(_HALVES), "action": _StoreAmpDtype, "help": "with --amp"},
     "--model-dtype": {"choices": _MODEL_DTYPES, "help": "the dtype of the weights"},
     "--precision": {"help": "fp32, bf16-mixed, fp16-mixed, bf16-true or fp16-true"},
     "--loss-scale": {"help": "dynamic, none or a number (default: dynamic wherever float16 is used)"},
     "--clip-grad": {"type": float, "metavar": "LIMIT", "help": "clip gradients (default: do not)"},
     "--clip-mode": {"default": "norm", "choices": MODES, "help": "counts only with --clip-grad"},
     "--grad-accum-steps": {"type": int, "default": 1, "metavar": "N", "help": "micro-batches per update"},
+    "--opt-state-bits": {"type": int, "default": 32, "choices": (8, 32), "help": "8 saves most of the memory"},
+    "--updater-watch-every": {"type": int, "metavar": "N", "help": "per-parameter metrics at every N-th update"},
 }
 
 
@@ -42,7 +51,7 @@ def add_updater_args(parser: argparse.ArgumentParser) -> None:
 
 
 def create_updater_from_args(
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer | Sequence[Optimizer],
     args: argparse.Namespace | Mapping[str, Any],
     **fields: Any,
@@ -53,6 +62,7 @@ def create_updater_from_args(
     items = args.items() if isinstance(args, Mapping) else vars(args).items()
     flags = {name: value for name, value in items if value is not None}
     read = {"device": flags.get("device"), "accum_steps": flags.get("grad_accum_steps", 1)}
+    read.update(state_bits=flags.get("opt_state_bits", 32), watch_every=flags.get("updater_watch_every"))
     if "precision" not in fields:
         read["precision"] = _precision(flags)
     if "loss_scale" not in fields:
@@ -67,9 +77,9 @@ def _precision(flags: Mapping[str, Any]) -> str | None:
     if "precision" in flags:
         claims[f"--precision {flags['precision']}"] = {parse_precision(flags["precision"])}
     if flags.get("amp"):
-        dtype = flags.get("amp_dtype", _DEFAULT_AMP_DTYPE)
+        dtype = flags.get("amp_dtype", "float16")
         check_choice("--amp-dtype", dtype, _HALVES)
-        if dtype is not _DEFAULT_AMP_DTYPE:
+        if dtype != "float16" or flags.get(_TYPED):
             claims[f"--amp --amp-dtype {dtype}"] = {f"{_HALVES[dtype]}-mixed"}
         else:
             claims["--amp"] = {"fp16-mixed", "bf16-mixed"} if claims else {"fp16-mixed"}

@@ -1,76 +1,53 @@
-"""Counting updates, and noticing a run that has stopped making them."""
+"""What an updater says of its run: the report, and the error that ends a hopeless one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
+_MEANINGS = {
+    "loss": "the loss was not finite. Check that call's batch, then the forward pass and the learning rate.",
+    "gradient": "the loss was finite and a gradient was not. Look between the named parameter and the loss. "
+    "With a loss scaler, a few such overflows are normal.",
+    "veto": "a transform vetoed the update.",
+    "empty": "every micro-batch of the window had a weight of 0.",
+}
 
-from .gradients import nonfinite_parameters
-from .parameters import Parameters
-from .scalars import Scalar, finite, read
+
+@dataclass(frozen=True)
+class Incident:
+    """An update that was skipped or not finite."""
+
+    cause: str
+    """One of "loss", "gradient", "veto" or "empty"."""
+    call: int
+    """Counting from 0 on this rank: the first call whose loss was not finite, or else the window's last."""
+    parameter: str | None
+    """For "gradient", the affected parameter nearest the loss."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one updater object has done. Print it."""
+
+    updates: int
+    """Real ones."""
+    skipped: int
+    nonfinite: int
+    clipped: int
+    """Real updates that the norm clip changed."""
+    incidents: list[Incident]
+    """The last 20, oldest first."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.updates} updates ({self.clipped} clipped), {self.skipped} skipped, {self.nonfinite} not finite"
+        ]
+        if self.incidents:
+            rows = [("call", "cause", "parameter"), *((x.call, x.cause, x.parameter or "") for x in self.incidents)]
+            lines += ["", *(f"{call:>8}  {cause:<8}  {parameter}".rstrip() for call, cause, parameter in rows), ""]
+            lines += [f"{cause}: {_MEANINGS[cause]}" for cause in dict.fromkeys(x.cause for x in self.incidents)]
+        return "\n".join(lines)
 
 
 class NonFiniteError(FloatingPointError):
     """Raised after `max_skips` non-finite updates in a row. The weights are those of the last good one."""
 
-
-@dataclass
-class Outcome:
-    """An update that was launched. Whether it took place may not be known yet."""
-
-    read: Callable[[], tuple[Scalar, Scalar]]
-    """Waits for `skipped` and `nonfinite`."""
-    follow: Callable[[int], None]
-    """Runs after a real update, with the new count."""
-    explain: Callable[[], str]
-    """Says what was not finite."""
-    max_skips: int | None
-
-
-class Progress:
-    """The host's side of the updates. On a deferring class it is one update behind until `settle`."""
-
-    def __init__(self) -> None:
-        self.num_updates = 0
-        self.streak = 0
-        """Non-finite updates since the last real one."""
-        self.pending: Outcome | None = None
-        self.if_skipped: list[Callable[[], None]] = []
-        """What to take back on the host if the pending update was skipped."""
-        self.error: str | None = None
-
-    def settle(self) -> None:
-        if self.pending is None:
-            return
-        outcome, undo = self.pending, self.if_skipped
-        skipped, nonfinite = outcome.read()  # The host waits, but for this update alone.
-        self.pending, self.if_skipped = None, []
-        if not skipped:
-            self.num_updates += 1
-            self.streak = 0
-            outcome.follow(self.num_updates)
-            return
-        for action in undo:
-            action()
-        if nonfinite:
-            self.streak += 1
-            if outcome.max_skips is not None and self.streak >= outcome.max_skips:
-                self.error = f"{self.streak} updates in a row were skipped for inf or NaN. {outcome.explain()}"
-                self.streak = 0
-
-    def raise_if_stuck(self) -> None:
-        """Apart from `settle`, which one rank may run alone to save. All ranks must raise together."""
-        if self.error is not None:
-            message, self.error = self.error, None
-            raise NonFiniteError(message)
-
-
-def explain(parameters: Parameters, norms: list[tuple[list[Tensor], Tensor]], loss: Scalar) -> str:
-    names = [name for name, _ in parameters.named(nonfinite_parameters(norms))]
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    where = ", ".join(names[:5]) + more if names else "parameters on another rank"
-    if finite(read(loss)):
-        cause = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
-    else:
-        cause = "The loss itself was not finite, so check the data, the forward pass and the learning rate."
-    return f"In the last one, the gradients of {where} were not finite. {cause}"
+    report: Report | None = None

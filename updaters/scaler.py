@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .checks import builtin, check_count, check_flag, check_number
-from .scalars import Scalar, as_tensor, at_least, at_most, negate, read, to_float32, where, wide_dtype
+from ._base.checks import builtin, check_count, check_flag, check_number
+from ._base.scalars import Scalar, as_tensor, at_least, at_most, finite, negate, read, to_float32, where, wide_dtype
+from ._base.verdict import Later, Verdict
 
 _SAVED = ("growth_factor", "backoff_factor", "growth_interval", "min_scale", "max_scale", "hysteresis")
 
@@ -28,6 +29,8 @@ class LossScaler:
     """The scale backs off from this many overflows in a row."""
     dynamic: bool = True
     """A static scale never moves, and has no bounds."""
+    backoff_on_bad_loss: bool = True
+    """With False, the scale stays where it is when the loss itself was not finite. This is not saved."""
 
     state_dict_key: ClassVar[str] = "amp_scaler"
     """Where timm's `CheckpointSaver` and `resume_checkpoint` keep a scaler."""
@@ -41,17 +44,22 @@ class LossScaler:
         check_count("growth_interval", self.growth_interval)
         check_count("hysteresis", self.hysteresis)
         check_flag("dynamic", self.dynamic)
+        check_flag("backoff_on_bad_loss", self.backoff_on_bad_loss)
         if self.dynamic and not self.min_scale <= self.init_scale <= self.max_scale:
             raise ValueError(
                 f"init_scale={self.init_scale} is not between min_scale={self.min_scale} and "
                 f"max_scale={self.max_scale}. Change it, or widen the bounds."
             )
+        self._scale: Scalar = 1.0
+        self._clean: Scalar = 0
+        self._overflows: Scalar = 0
         self._device: torch.device | None = None
+        self._awaited: Later[Verdict] | None = None
         self._set(self.init_scale, 0, 0)
 
     def get_scale(self) -> float:
         """The current scale. This waits for the device; `StepResult.loss_scale` does not."""
-        return read(self._scale)
+        return read(self.current())
 
     def state_dict(self) -> dict[str, Any]:
         """Python numbers only. It also loads into `torch.amp.GradScaler`."""
@@ -84,17 +92,51 @@ class LossScaler:
         vars(self).update(settings)
         self._set(scale, clean, overflows)
 
-    # The rest is for the updater. The tensors are replaced, never written to, so a holder keeps its value.
+    # The updater calls the rest. Tensors are replaced, never written to, so whoever holds one keeps its value.
 
-    def _move(self, device: torch.device) -> None:
-        """Keep the state in tensors, for a host that does not know whether an update overflowed."""
+    def current(self) -> Scalar:
+        if self._awaited is not None:
+            verdict, self._awaited = self._awaited.get(), None
+            self.follow(verdict)
+        return self._scale
+
+    def keep_on(self, device: torch.device) -> None:
+        """Keep the state in tensors, so that the scale can follow a verdict that the host has not seen."""
         self._device = device
-        self._set(*map(read, (self._scale, self._clean, self._overflows)))
+        self._set(self.get_scale(), read(self._clean), read(self._overflows))
 
-    def _set(self, scale: float, clean: int, overflows: int) -> None:
-        def held(value: float, dtype: torch.dtype) -> Scalar:
+    def follow_later(self, verdict: Later[Verdict]) -> None:
+        """Follow this verdict when the scale is next needed."""
+        self._awaited = verdict
+
+    def follow(self, verdict: Verdict) -> None:
+        """An update that was skipped for another reason than an overflow changes nothing."""
+        if not self.dynamic:
+            return
+        skipped, overflowed = verdict.skipped, verdict.nonfinite
+        if not self.backoff_on_bad_loss:
+            overflowed = overflowed & finite(verdict.loss)
+        stepped = negate(skipped)
+        self._overflows = (self._overflows + overflowed) * skipped
+        clean = where(overflowed, 0, self._clean + stepped)
+        grow = stepped & (clean >= self.growth_interval)
+        back_off = overflowed & (self._overflows >= self.hysteresis)
+        raised = to_float32(at_most(self._times(self.growth_factor), self.max_scale))
+        self._scale = where(back_off, self._lowered(), where(grow, raised, self._scale))
+        self._clean = where(grow, 0, clean)
+
+    def back_off(self) -> bool:
+        """Lower the scale now, for another try, and say whether it could go lower. This waits."""
+        before = self.get_scale()
+        if self.dynamic:
+            self._scale, self._clean = self._lowered(), self._clean * 0
+        return self.get_scale() < before
+
+    def _set(self, scale: float, clean: float, overflows: float) -> None:
+        def held(value: Scalar, dtype: torch.dtype) -> Scalar:
             return value if self._device is None else as_tensor(value, self._device, dtype)
 
+        self._awaited = None
         self._scale = held(to_float32(scale), torch.float32)
         self._clean, self._overflows = held(clean, torch.int32), held(overflows, torch.int32)
 
@@ -105,23 +147,3 @@ class LossScaler:
 
     def _lowered(self) -> Scalar:
         return to_float32(at_least(self._times(self.backoff_factor), self.min_scale))
-
-    def _update(self, skipped: Scalar, nonfinite: Scalar) -> None:
-        """Follow one update. One that was skipped for another reason than an overflow changes nothing."""
-        if not self.dynamic:
-            return
-        stepped = negate(skipped)
-        self._overflows = (self._overflows + nonfinite) * skipped
-        clean = where(nonfinite, 0, self._clean + stepped)
-        grow = stepped & (clean >= self.growth_interval)
-        back_off = nonfinite & (self._overflows >= self.hysteresis)
-        raised = to_float32(at_most(self._times(self.growth_factor), self.max_scale))
-        self._scale = where(back_off, self._lowered(), where(grow, raised, self._scale))
-        self._clean = where(grow, 0, clean)
-
-    def _back_off(self) -> bool:
-        """Lower the scale now, for another try, and say whether it could go lower. This waits."""
-        before = self.get_scale()
-        if self.dynamic:
-            self._scale, self._clean = self._lowered(), self._clean * 0
-        return self.get_scale() < before

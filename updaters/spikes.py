@@ -3,16 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .checks import check_count, check_number
-from .scalars import finite
-
-if TYPE_CHECKING:
-    from .transforms import Gradients
+from ._base.checks import check_count, check_number
+from ._base.scalars import finite
+from .transforms import Gradients
 
 
 @dataclass(eq=False)
@@ -36,15 +33,18 @@ class SkipSpikes:
         check_count("warmup", self.warmup)
         self._state: Tensor | None = None  # The mean of the norms' logarithms, and their count.
 
-    def __call__(self, grads: "Gradients") -> Tensor:
+    def __call__(self, grads: Gradients) -> Tensor:
         norm = grads.norm.float()
         mean, count = (norm.new_zeros(2) if self._state is None else self._state.to(norm.device)).unbind()
         limit = math.log(self.factor)
         excess = norm.log() - mean
         watching = count < self.warmup
         usable = finite(excess)  # A norm of 0, inf or NaN says nothing about the usual size.
+        # In the warm-up, a norm that is very far from the others cancels one of them, and so the majority wins.
+        dissents = usable & watching & (count > 0) & (excess.abs() > limit * max(self.warmup / 2, 1))
+        usable = usable & ~dissents
         move = torch.where(watching, excess, excess.clamp(-limit, limit)) / (count + 1).clamp(max=self.memory)
-        count = (count + usable).clamp(max=max(self.memory, self.warmup))
+        count = (count + usable - dissents.float()).clamp(max=max(self.memory, self.warmup))
         self._state = torch.stack([torch.where(usable, mean + move, mean), count])
         return (excess > limit) & ~watching
 

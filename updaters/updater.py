@@ -1,48 +1,62 @@
-"""The pipeline. Every class runs this one; a subclass only fills in the hooks at the end."""
+"""The fields, and the one pipeline that every class runs. A subclass overrides the hooks at the end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from . import checkpoint
-from .accumulation import Accumulator
-from .batchnorm import RunningStats
-from .checks import as_tuple, brief, check_callable
-from .clipping import clip
-from .closure import ClosureStep
-from .ddp import find_replicas
-from .deferred import Calls, copy_on_device
-from .devices import compute_device
-from .followers import SchedulerStep, update_ema, warn_if_idle
-from .fusion import is_stock
-from .masters import Masters
-from .parameters import Parameters, check_model, listed
-from .precision import autocast, no_autocast, resolve_precision, with_current_autocast
-from .profiling import phase
-from .progress import Outcome, Progress, explain
-from .replicas import Replicas, check_wrappers
-from .result import StepResult
-from .scalars import Scalar, as_tensor, finite, negate
+from ._base.checks import brief, check_callable, check_count
+from ._base.contexts import never_compiled, phase, plain_modes, signals_held
+from ._base.optimizers import is_second_order, mean_rate, needs_closure
+from ._base.scalars import Scalar, as_tensor, negate, nonfinite, read
+from ._base.verdict import Later, Verdict
+from ._base.warnings import Warner
+from ._checkpoint.load import load
+from ._checkpoint.parts import Parts
+from ._checkpoint.save import save
+from ._followers.deferred import DeferredCalls, KeptOnDevice
+from ._followers.ema import Ema, EmaStep
+from ._followers.followers import Followers, Pending
+from ._followers.schedulers import Schedulers, SchedulerStep, warn_if_idle
+from ._gradients.accumulator import Accumulator
+from ._gradients.clipping import ClipFn, clip
+from ._gradients.norms import Norms, measure_now, measure_with
+from ._gradients.scaled import Meter
+from ._gradients.transforming import need_gradients, run_transforms
+from ._gradients.update import Update
+from ._gradients.window import check_loss, check_reported_loss, read_weight
+from ._health.inspection import Inspector
+from ._health.monitor import Evidence, Monitor
+from ._health.watch import Watch
+from ._kernels.loader import Found, native_kernels
+from ._options.fields import FIXED, checked, warn_of_near_miss
+from ._options.precision import Precision, autocast, resolve_precision, uses_float16, with_current_autocast
+from ._ranks.find import find_reducer
+from ._ranks.ranks import Ranks
+from ._ranks.reducer import Reducer
+from ._step.choose import Fuse, choose_stepper, foresee, require_kernels
+from ._step.closure import ClosureStepper
+from ._step.kernels import KernelStepper
+from ._step.stepper import Stepper
+from ._step.take import all_at_once, take_step
+from ._weights.batchnorm import RunningStats
+from ._weights.masters import write_to_model
+from ._weights.model import Model, check_pair, compute_devices
+from ._weights.weights import Weights
+from .progress import Report
+from .result import Details, StepResult, with_details
 from .scaler import LossScaler
-from .settings import Settings
-from .stepping import needs_closure, step_unless
-from .transforms import run_transforms
-from .update import Update
-from .window import check_loss, check_weight
-
-_FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights")
+from .transforms import Transform
 
 
 @dataclass(eq=False, repr=False)
-class Updater(Settings):
+class Updater:
     """Does everything between a loss and the next forward pass, on the CPU or any other eager device.
-
-    The fields are described in `Settings`.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> updater = Updater(model, torch.optim.SGD(model.parameters(), lr=0.1), accum_steps=2)
@@ -50,85 +64,175 @@ class Updater(Settings):
     [True, False]
     """
 
-    _scales: ClassVar[bool] = False
-    """Whether the class has a loss scaler."""
-    _ahead: ClassVar[bool] = False
-    """Whether the host runs ahead of the device, and so must not read what it has just asked for."""
+    model: Model
+    """Plain, compiled, or wrapped in DDP or FSDP2; or a list of modules, or None. It is never moved or cast."""
+    optimizer: Optimizer | Sequence[Optimizer]
+    """Several share one norm and one skip decision."""
+    clip_fn: ClipFn | None = None
+    """One of "norm", "value", "agc", or `fn(parameters, clip_value)`."""
+    clip_value: float | None = None
+    """The threshold. Given alone, it means "norm"."""
+    _: KW_ONLY
+    norm_type: float = 2.0
+    """The order of the norm, `inf` included."""
+    clip_params_fn: Callable[[], Iterable[Tensor]] | None = None
+    """Returns the model's parameters to clip. By default all, and for "agc" all but a timm model's head."""
+    create_graph: bool = False
+    """Keep the gradients differentiable. An optimizer's `is_second_order` turns it on too."""
+    after_step_closure: bool | None = None
+    """Whether `after_step` is deferred. None means that it is on CUDA and XLA."""
+    precision: Precision | None = None
+    """One of "fp32", "bf16-mixed", "fp16-mixed", "bf16-true" or "fp16-true". None reads it off the weights."""
+    scaler_kwargs: Mapping[str, Any] | None = None
+    """Arguments for the `LossScaler`, on the classes that have one."""
+    accum_steps: int = 1
+    """Micro-batches per update."""
+    reduction: str | None = None
+    """One of "sum" or "mean" over a window. None is the mean with `accum_steps > 1` or a `weight`, else the sum."""
+    skip_nonfinite: bool = True
+    """Skip an update whose gradients hold inf or NaN."""
+    max_skips: int | None = 50
+    """This many non-finite updates in a row raise `NonFiniteError`. None means never."""
+    fuse: Fuse = True
+    """True takes the fastest safe step. "kernels" insists on ours, "torch" rules them out, and False fuses nothing."""
+    master_weights: bool | None = None
+    """Keep float32 masters of trained half-precision parameters. None means wherever there are such."""
+    scheduler: Schedulers = None
+    """One of torch's or timm's, or a sequence. Stepped after each real update."""
+    ema: Ema = None
+    """timm's `ModelEmaV3` or torch's `AveragedModel`, in float32. Updated after each real update."""
+    transforms: Sequence[Transform] = ()
+    """Called with the `Gradients` of each update, before clipping. A true answer vetoes the update."""
+    watch_every: int | None = None
+    """Every so many windows, `result.metrics()` also has figures for each parameter."""
+    state_bits: int = 32
+    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so do the further digits of half weights."""
+    pipeline_group: "torch.distributed.ProcessGroup | None" = None
+    """The other stages of a pipeline, which share the norm and skip together."""
 
+    _scales: ClassVar[bool] = False
+    _defers: ClassVar[bool] = False
+    """The default of `after_step_closure`."""
+
+    @never_compiled
     def apply(
-        self,
-        loss: Tensor,
-        accumulate: bool | None = None,
-        *,
-        weight: float | Tensor | None = None,
-        **backward_kwargs: Any,
+        self, loss: Tensor, accumulate: bool | None = None, *, weight: Scalar | None = None, **backward_kwargs: Any
     ) -> StepResult:
         """Add the loss's gradients to the window, and update once it is full.
 
         `accumulate=True` never updates, and `False` updates now. `weight` is the number of samples or tokens
         that the loss is the mean of. Other arguments go to `loss.backward`.
         """
-        loss, share = self._check_call(loss, accumulate, weight)
+        if accumulate not in (None, True, False):
+            raise TypeError(f"accumulate={brief(accumulate)} is not a bool. Pass True, False or None.")
+        self._check_plain_optimizers()
+        loss, weight = check_loss(loss), None if weight is None else self._check_weight(weight)
+        self._accumulator.check_call(weight is not None, self.reduction, backward_kwargs)
+        self._reducer.check_backward(weight is not None, self._ends_window(accumulate))
         with self._call():
-            self._backward(loss, share, backward_kwargs, self.accum_steps)
-            if not self._ends_window(accumulate, self._window.count):
-                self._accumulator.expect(self.accum_steps)
-                reported = as_tensor(loss.detach(), self._device, self._window.dtype, copy=True)
-                return self._result(reported, self._window.scale)
-            return self._update(self._collect_gradients, self._step_unless_skipped)
+            self._accumulator.call += 1
+            ends = self._ends_window(accumulate)
+            self._backward(loss, weight, backward_kwargs, self.accum_steps, ends)
+            if ends:
+                return self._update(self._collect)
+            self._accumulator.prepare(self.accum_steps)
+            window = self._accumulator.window
+            return self._result(as_tensor(loss, self._device, window.dtype, copy=True), window.scale)
 
-    def _update(self, collect: Callable[[], Update], step_unless_skipped: Callable[[Update], None]) -> StepResult:
-        try:
-            self._progress.settle()  # The last update's scheduler step comes before this update.
-            self._replicas.reshard()
+    def _update(self, collect: Callable[[], Update], stepper: Stepper | None = None) -> StepResult:
+        """The whole update. Ctrl-C waits for its end, and the window is closed however it ends."""
+        with signals_held(), self._closing_window():
+            self._catch_up()  # The last update's scheduler and EMA come before this one.
+            self._reducer.reshard()
             update = collect()
-            self._run_transforms(update)
+            watch = Watch(update.grads) if self._inspector.is_due(self.watch_every) else None
+            self._inspector.check_update(bool(update.grads.slots))
+            self._transform(update)
             self._clip(update)
+            rate = mean_rate(self._optimizers)
+            ema = None if self.ema is None else EmaStep(self.ema, self._weights, self.num_updates + 1)
             with phase("step"):
-                step_unless_skipped(update)
+                error = self._step(update, stepper, ema, watch)
             with phase("finish"):
-                return self._finish(update)
-        finally:
-            self.reset()
+                figures = watch.figures(self._weights, self._reducer.ranks) if watch else ()
+                result = self._finish(update, ema, Details(rate, *figures))
+            if error is not None:
+                raise error
+            return result
 
+    @never_compiled
     def apply_closure(self, closure: Callable[[], Tensor]) -> StepResult:
         """Update with an optimizer that evaluates the loss itself. `closure()` only returns the loss."""
         check_callable("closure", closure)
         if len(self._optimizers) > 1:
             raise ValueError("apply_closure steps one optimizer, and this updater has several. Use apply.")
-        if self._window.count:
-            raise RuntimeError("apply_closure cannot join an open window. Call flush() or reset() first.")
-        self._replicas.check_backward(weighted=False, ends=True)
+        if self.state_bits == 8:
+            raise ValueError("apply_closure calls the optimizer's own step, which cannot read 8-bit state. Use apply.")
+        self._check_closed("apply_closure")
+        self._reducer.check_backward(weighted=False, ends=True)
         evaluate = partial(self._evaluate, with_current_autocast(closure, self._device))
         with self._call():
-            step = ClosureStep(evaluate, self._clip, self._parameters, self._replicas, self.scaler)
-            return self._update(step.evaluate, step.step_unless_skipped)
+            self._accumulator.call += 1
+            stepper = ClosureStepper(self._weights, evaluate, self._clip, self._reducer.ranks, self.scaler)
+            return self._update(stepper.evaluate, stepper)
 
+    @never_compiled
+    def apply_gradients(self, loss: Tensor | None = None) -> StepResult:
+        """Update from the gradients that are already in `.grad`, and divide them by nothing. `loss` is reported."""
+        if self.scaler is not None:
+            raise RuntimeError(
+                "apply_gradients cannot go with a loss scaler, since the updater did not scale these gradients. Use "
+                "bfloat16 or float32, or pass loss_scale=False to create_updater."
+            )
+        self._check_plain_optimizers()
+        self._check_closed("apply_gradients")
+        loss = as_tensor(0.0, self._device, torch.float32) if loss is None else check_reported_loss(loss)
+        self._reducer.check_backward(weighted=False, ends=True)
+        with self._call():
+            self._accumulator.call += 1
+            self._weights.refresh()
+            self._accumulator.adopt(loss)
+            return self._update(self._collect)
+
+    @never_compiled
     def after_step(self, fn: Callable[..., object], *args: Any) -> None:
         """Call `fn(*args)` with the values that the tensors have now: at once, or if deferred, without a stall."""
         check_callable("fn", fn)
         if self.after_step_closure:
-            self._calls.add(self._deferred(fn), self._keep(args))
+            self._defer(fn, args)
         else:
             fn(*args)
 
+    @never_compiled
     def flush(self) -> StepResult | None:
         """End a short window with an update, if one is open, and run all deferred work."""
-        self._replicas.check_flush()
+        self._accumulator.check_intact()
+        self._reducer.check_update()
         result = None
         with self._call():
-            if self._window.count:
-                self._parameters.refresh()
-                result = self._update(self._collect_gradients, self._step_unless_skipped)
-        self._progress.settle()
-        self._calls.run()
-        self._progress.raise_if_stuck()
+            self._weights.refresh()
+            if self._accumulator.window.count:
+                result = self._update(self._collect)
+        with plain_modes(self._device):
+            self._catch_up()
+            self._reducer.reshard()
+            self._inspector.check_model()
+        self._deferred.run()
+        self._monitor.raise_if_stuck()
         return result
 
+    @never_compiled
     def reset(self) -> None:
-        """Drop the gradients and the open window."""
-        self._accumulator.reset()
-        self._accumulator.expect(self.accum_steps)
+        """Drop the gradients and the open window, and any inf or NaN that it left in BatchNorm's statistics."""
+        with self._closing_window(), plain_modes(self._device):
+            if self.skip_nonfinite:
+                self._stats.repair(self._to_scalar, skipped=False, keep=False)
+
+    def report(self) -> Report:
+        """What this object has done so far. This may wait for the device."""
+        with plain_modes(self._device):
+            self._settle()
+        return self._monitor.report()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for the forward pass."""
@@ -137,221 +241,311 @@ class Updater(Settings):
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Around the forward pass of a micro-batch that goes in with `accumulate=True`, spares DDP a reduction."""
-        return self._replicas.no_sync()
+        return self._reducer.no_sync()
 
-    @torch.no_grad()
     def sync_weights(self) -> None:
         """Carry an edit that was made through the optimizer, such as schedule-free's `eval()`, to the model."""
-        self._replicas.reshard()
-        self._masters.merge_model_writes(keep_edits=True)
-        self._masters.write_to_model()
+        with plain_modes(self._device):
+            self._reducer.reshard()
+            self._merge_model_writes(keep_edits=True)
+            write_to_model(self._weights.masters)
         torch.clear_autocast_cache()
 
     def get_average_lr(self) -> float:
         """The mean over the parameter groups that have a learning rate."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-        return sum(rates) / max(len(rates), 1)
+        return float(mean_rate(self._optimizers))
 
     @property
     def num_updates(self) -> int:
         """The count of real updates. On CUDA and XLA it can trail by one until `flush` or `state_dict`."""
-        return self._progress.num_updates
+        return self._followers.num_updates
 
-    @torch.no_grad()
+    @num_updates.setter
+    def num_updates(self, count: int) -> None:
+        check_count("num_updates", count, least=0)
+        self._check_closed("Assigning num_updates")
+        with plain_modes(self._device):
+            self._catch_up()
+            self._followers.set_count(int(count), self.scheduler)
+
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
-        return checkpoint.save(self._run(), several=isinstance(self.optimizer, list | tuple))
+        self._accumulator.check_intact()
+        with plain_modes(self._device):
+            parts = self._parts()
+            self._merge_model_writes(keep_edits=True)
+            return save(parts, several=isinstance(self.optimizer, list | tuple))
 
-    @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any], *, num_updates: int | None = None) -> None:
-        """Load an updater's state, an optimizer's, or a timm checkpoint: all of it, or on ValueError none."""
-        checkpoint.load(self._run(), state, num_updates)
-        self._accumulator.expect(self.accum_steps)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
+        """Load an updater's state, an optimizer's, or a timm checkpoint: all of it, or on ValueError none.
+
+        With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
+        """
+        with plain_modes(self._device):
+            load(self._parts(), state, strict, num_updates)
+        self._accumulator.prepare(self.accum_steps)
+
+    # Building.
 
     def __post_init__(self) -> None:
-        self._check_together(self._scales)
-        self._optimizers = check_model(self.model, self.optimizer)
-        check_wrappers(self.model)
-        self.precision = resolve_precision(self.precision, self.model)
+        if self.clip_fn is not None and self.clip_value is None:
+            raise ValueError(f"clip_fn={brief(self.clip_fn)} needs a threshold. Pass clip_value too.")
+        module, optimizers = check_pair(self.model, self.optimizer)
+        self._optimizers, self._device = optimizers, compute_devices(module, optimizers)[0]
+        self.precision = resolve_precision(self.precision, module, optimizers)
         if self.after_step_closure is None:
-            self.after_step_closure = self._ahead
-        self._device = compute_device(listed(self._optimizers)[0])
+            self.after_step_closure = self._defers
         self.scaler = LossScaler(**self.scaler_kwargs or {}) if self._scales else None
-        if self.scaler is not None and self._ahead:
-            self.scaler._move(self._device)
-        self._wants_closure = [type(each).__name__ for each in self._optimizers if needs_closure(each)]
-        self._replicas = self._find_replicas()
-        self._replicas.check_optimizers(self._optimizers)
-        warn_if_idle(self.scheduler, self._optimizers)
-        self._stats, self._progress, self._calls = RunningStats(self.model), Progress(), Calls()
-        self._masters = Masters(enabled=self.master_weights is not False)
-        self._parameters = Parameters(self.model, self._optimizers, self._masters, self._scales)
-        self._accumulator = Accumulator(self._parameters, self._replicas, self._device, self._ahead)
-        self._window = self._accumulator.window
+        self._warner = warner = Warner()
+        self._weights = weights = Weights(
+            module, optimizers, warner, masters=self.master_weights is not False, state_bits=self.state_bits
+        )
+        weights.expects_float16 = self._scales or uses_float16(self.precision, module, optimizers)
+        if callable(self.clip_fn) or need_gradients(self.transforms):
+            weights.check_gradients_can_be_shown()
+        if self.fuse == "kernels":
+            require_kernels(weights, self._kernels())
+        self._reducer = self._find_reducer()
+        self._reducer.check_optimizers(optimizers, warner)
+        if self.pipeline_group is not None:
+            self._reducer.ranks.stages = Ranks([self.pipeline_group], self._device)
+        warn_if_idle(self.scheduler, optimizers)
+        self._wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
+        self._stats, self._inspector = RunningStats(module), Inspector(weights, warner)
+        self._monitor = Monitor(weights, self._reducer.ranks, warner)
+        self._followers, self._deferred = Followers(self._monitor), DeferredCalls()
+        self._last_steps: list[str] = []
+        self._accumulator = Accumulator(weights, self._reducer, self._device, warner)
         # Last, because these are the first to change anything of the user's.
-        self._parameters.refresh()
-        self._accumulator.expect(self.accum_steps)
+        weights.refresh()
+        self._accumulator.prepare(self.accum_steps)
+        if self.master_weights is None:
+            self._inspector.check_masters()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        built = "_window" in vars(self)
-        if built and name in _FIXED:
+        built = "_accumulator" in vars(self) and not name.startswith("_")
+        if built and name in FIXED:
             raise AttributeError(f"{name} cannot change once the updater is built. Build a new updater.")
-        super().__setattr__(name, value)
+        if built and not hasattr(self, name):
+            warn_of_near_miss(name, ["num_updates", *(field.name for field in fields(Updater))])
+        super().__setattr__(name, checked(name, value, self._scales))
         if built and name == "accum_steps":
-            self._accumulator.expect(value)
-        if built and name == "scheduler":
+            self._accumulator.prepare(value)
+        elif built and name == "scheduler":
             warn_if_idle(value, self._optimizers)
+        elif built and name == "fuse":
+            self._last_steps = []
 
     def __repr__(self) -> str:
+        steps = self._last_steps or self._foresee_steps()
         return (
-            f"{type(self).__name__}({type(self.model).__name__}, "
+            f"{type(self).__name__}({type(self._weights.model).__name__ if self.model is not None else None}, "
             f"{'+'.join(type(each).__name__ for each in self._optimizers)}, precision={self.precision!r}, "
-            f"clip_value={self.clip_value}, accum_steps={self.accum_steps})"
+            f"clip_value={self.clip_value}, accum_steps={self.accum_steps}, step={'+'.join(steps)!r})"
         )
 
     # The stages, in their order.
 
-    def _check_call(self, loss: object, accumulate: object, weight: object) -> tuple[Tensor, Scalar]:
-        if accumulate not in (None, True, False):
-            raise TypeError(f"accumulate={brief(accumulate)} is not a bool. Pass True, False or None.")
-        if self._wants_closure:
+    def _check_plain_optimizers(self) -> None:
+        for name in self._wants_closure:
             raise TypeError(
-                f"optimizer={self._wants_closure[0]} evaluates the loss itself. Call apply_closure(closure), "
-                "where closure() returns the loss."
+                f"optimizer={name} evaluates the loss itself. Call apply_closure(closure), where closure() returns "
+                "the loss."
             )
-        checked = check_loss(loss)
-        self._replicas.check_backward(weight is not None, self._ends_window(accumulate, self._window.count + 1))
-        self._accumulator.check_weighting(weight is not None, self.reduction)
-        return checked, None if weight is None else check_weight(weight, self._device, self._ahead)
 
-    def _ends_window(self, accumulate: object, count: int) -> bool:
-        return count >= self.accum_steps if accumulate is None else not accumulate
+    def _check_closed(self, action: str) -> None:
+        if self._accumulator.window.count:
+            raise RuntimeError(f"{action} cannot join an open window. Call flush() or reset() first.")
+
+    def _ends_window(self, accumulate: bool | None) -> bool:
+        return self._accumulator.window.count + 1 >= self.accum_steps if accumulate is None else not accumulate
 
     @contextmanager
     def _call(self) -> Iterator[None]:
         self._begin_call()
-        with no_autocast(self._device), torch.no_grad():
+        with plain_modes(self._device):
             yield
-        # A rank that logs or saves learns of an error early. All ranks know of it once they have updated.
-        stuck = self._progress.error is not None and not self._window.count
+        # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
+        stuck = self._monitor.stuck is not None and not self._accumulator.window.count
         self._end_call()
         if stuck:
-            self._progress.raise_if_stuck()
+            self._monitor.raise_if_stuck()
 
-    def _backward(self, loss: Tensor, weight: Scalar, options: dict[str, Any], steps: int) -> None:
-        self._parameters.refresh()
-        if not self._window.count:
+    def _backward(self, loss: Tensor, weight: Scalar | None, options: dict[str, Any], steps: int, ends: bool) -> None:
+        self._weights.refresh()
+        if not self._accumulator.window.count:
             weighted = weight is not None
             mean = self.reduction == "mean" if self.reduction else weighted or steps > 1
-            scale = self.scaler._scale if self.scaler else 1.0
+            scale = self.scaler.current() if self.scaler else 1.0
             self._accumulator.open(mean=mean, steps=steps, scale=scale, weighted=weighted)
-        if self.create_graph or any(getattr(each, "is_second_order", False) for each in self._optimizers):
+        if self.create_graph or any(map(is_second_order, self._optimizers)):
             options = {"create_graph": True, **options}
-        # Other optimizers and transforms may keep a gradient, and XLA frees what is not kept.
-        reuse = self._device.type != "xla" and not self.transforms and all(map(is_stock, self._optimizers))
-        self._accumulator.add(loss, weight, reuse, options)
+        self._accumulator.add(loss, weight, options, self._meter(), ends=ends, lean=self._is_lean())
 
     def _evaluate(self, closure: Callable[[], Tensor]) -> Update:
         """One evaluation for `apply_closure`: a window of one micro-batch."""
         self._accumulator.reset()
-        self._accumulator.expect(1)
+        self._accumulator.prepare(1)
         torch.clear_autocast_cache()
         with torch.enable_grad():
             loss = check_loss(closure())
-        self._backward(loss, None, {}, steps=1)
-        update = self._collect_gradients(pool_loss=True)
+        self._backward(loss, None, {}, steps=1, ends=True)
+        update = self._collect(pool_loss=True)
         self._cut_graph()
         return update
 
-    def _collect_gradients(self, pool_loss: bool = False) -> Update:
-        measured = self.skip_nonfinite or self.clip_value is not None or self.transforms
-        update = self._accumulator.collect(self.norm_type if measured else None, pool_loss)
+    def _collect(self, pool_loss: bool = False) -> Update:
+        clips = self.clip_value is not None
+        self._accumulator.bystanders.check(self._scales or self._accumulator.window.mean or clips)
+        self._merge_model_writes()
+        measured = self.skip_nonfinite or clips or bool(self.transforms)
+        update = self._accumulator.collect(self._meter(), self.norm_type, measured=measured, pool_loss=pool_loss)
         self._check_finite(update)
         return update
 
     def _check_finite(self, update: Update) -> None:
         if self.skip_nonfinite and update.norm is not None:
-            update.skip_if(negate(finite(update.norm)), nonfinite=True)
+            update.skip_if(nonfinite(update.norm), nonfinite=True)
 
-    def _run_transforms(self, update: Update) -> None:
+    def _transform(self, update: Update) -> None:
         if self.transforms:
             with phase("transforms"):
-                run_transforms(self.transforms, update, self.norm_type, self._parameters, self._replicas)
+                run_transforms(self.transforms, update, self._weights, self._reducer.ranks)
                 self._check_finite(update)
 
     def _clip(self, update: Update) -> None:
         if self.clip_value is not None:
             with phase("clip"):
                 chosen = self.clip_params_fn() if self.clip_params_fn else None
-                mode = self.clip_fn or "norm"
-                clip(update, mode, self.clip_value, self.norm_type, chosen, self._parameters, self._replicas)
+                clip(update, self.clip_fn or "norm", self.clip_value, chosen, self._weights, self._reducer.ranks)
 
-    def _step_unless_skipped(self, update: Update) -> None:
-        if step_unless(update.skip, update.grads, self._optimizers, self.fuse, self._parameters.repeated):
-            self._masters.write_to_model()
+    def _step(
+        self, update: Update, given: Stepper | None, ema: EmaStep | None, watch: Watch | None
+    ) -> BaseException | None:
+        if update.skip is True:
+            return None
+        steppers = [given] if given else [self._stepper(each) for each in self._optimizers]
+        self._last_steps = [each.name for each in steppers]
+        ours = [each for each in steppers if isinstance(each, KernelStepper)]
+        if ema and ours:
+            averages, rate = ema.offer()
+            ema.leave_out(slot for each in ours for slot in each.take_averages(averages, rate))
+        error = take_step(update, steppers, watch.parts if watch else all_at_once)
+        if not update.grads.shown and not self._is_lean():
+            self._weights.keep_gradient_memory()
+        return error
 
-    def _finish(self, update: Update) -> StepResult:
+    def _finish(self, update: Update, ema: EmaStep | None, details: Details) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
-        if self.scaler is not None:
-            self.scaler._update(update.skip, update.nonfinite)
-        if self.skip_nonfinite:
-            self._stats.repair(self._ahead)
+        verdict = update.verdict()
+        if self.skip_nonfinite and self._stats:
+            # An overflow of the loss scale is no fault of the batch.
+            suspect = verdict.skipped
+            if self._scales:
+                suspect = suspect & (negate(verdict.nonfinite) | nonfinite(verdict.loss))
+            self._stats.repair(self._to_scalar, suspect)
         norm = None if update.first_norm is None else update.grads.narrow(update.first_norm)
-        flags = tuple(as_tensor(flag, self._device, torch.bool) for flag in (update.skip, update.nonfinite))
-        result = self._result(update.loss, update.loss_scale, norm, *flags)
-        self._progress.pending = Outcome(
-            read=self._keep(flags) if self._ahead else lambda: (update.skip, update.nonfinite),
-            follow=self._followers(update.skip),
-            explain=partial(explain, self._parameters, update.grads.norms, update.pooled_loss),
-            max_skips=self.max_skips,
-        )
-        if not self._ahead:
-            self._progress.settle()
+        flags = (as_tensor(flag, self._device, torch.bool) for flag in (update.skip, update.nonfinite))
+        result = self._result(update.loss, update.loss_scale, norm, *flags, details=details)
+        evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit)
+        scheduler = SchedulerStep(self.scheduler, self._optimizers)
+        self._follow(verdict, Pending(Later(verdict), evidence, scheduler, ema, self.max_skips))
         return result
 
-    def _follow(self, step: SchedulerStep, ema: object, num_updates: int) -> None:
-        step.take(num_updates, self.scheduler)
-        self._update_ema(ema, num_updates)
+    @contextmanager
+    def _closing_window(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._accumulator.reset()
+            self._accumulator.prepare(self.accum_steps)
 
-    def _update_ema(self, ema: object, num_updates: int) -> None:
+    def _settle(self) -> None:
+        self._followers.settle(self.scheduler, self.scaler)
+
+    def _catch_up(self) -> None:
+        self._settle()
+        ema, self._followers.owed_ema = self._followers.owed_ema, None
         if ema is not None:
-            self._replicas.reshard()
-            # By now a trailing EMA would find the next batch in the statistics, perhaps a NaN one.
-            stand_ins = self._stats.as_saved() if self._ahead and self.skip_nonfinite else {}
-            stand_ins.update(zip(map(id, self._masters.weights), self._masters.masters, strict=True))
-            with no_autocast(self._device):
-                update_ema(ema, self.model, num_updates, stand_ins)
+            self._reducer.reshard()
+            ema.take(self._statistics_for_ema())
 
-    def _run(self) -> checkpoint.Run:
-        self._progress.settle()
-        self._parameters.refresh()
-        helpers = as_tuple(self.scheduler), tuple(self.transforms), self.ema
-        return checkpoint.Run(self._accumulator, self._progress, self._stats, self.scaler, *helpers)
+    def _meter(self) -> Meter:
+        return Meter(self._device, self._to_scalar, self._measure_with_kernels)
 
-    # Hooks. `_step_unless_skipped` is one too.
+    def _measure_with_kernels(self, tensors: list[Tensor], order: float) -> Norms:
+        kernels = self._kernels().kernels if tensors[0].device.type == self._device.type else None
+        return (kernels and measure_with(kernels, tensors, order)) or self._measure(tensors, order)
 
-    def _find_replicas(self) -> Replicas:
-        return find_replicas(self.model, self._device)
+    def _kernels(self) -> Found:
+        found = self._find_kernels() if self.fuse in (True, "kernels") else Found(None, "fuse rules them out")
+        if found.broken and self.fuse is True:
+            self._warner.once(
+                "kernels", f"The updater takes a slower step than its kernels, as {found.reason}. Please report this."
+            )
+        return found
 
-    def _keep(self, value: Any) -> Callable[[], Any]:
-        """Hold on to the values of the tensors in `value`, without a wait. The answer fetches them."""
-        return copy_on_device(value)
+    def _is_lean(self) -> bool:
+        return self.state_bits == 8 or self._kernels().kernels is not None
 
-    def _deferred(self, fn: Callable[..., object]) -> Callable[..., object]:
-        return self._stats.as_of_now(fn)
+    def _parts(self) -> Parts:
+        self._catch_up()
+        self._weights.refresh()
+        self._inspector.check_state_keys()
+        return Parts(
+            self._accumulator, self._followers, self._stats, self.scaler, self.scheduler, self.transforms, self.ema
+        )
 
-    def _followers(self, skipped: Scalar) -> Callable[[int], None]:
-        """What is to run once this update is known to be real."""
-        return partial(self._follow, SchedulerStep(self.scheduler, self._optimizers), self.ema)
+    # Hooks: what an eager device does.
 
-    def _result(self, loss: Tensor, scale: Scalar, *at_update: Tensor | None) -> StepResult:
-        return StepResult(not at_update, loss, as_tensor(scale, self._device, torch.float32, copy=True), *at_update)
+    def _to_scalar(self, value: Scalar) -> Scalar:
+        """The host reads each number as soon as there is one."""
+        return read(value)
+
+    def _measure(self, tensors: list[Tensor], order: float) -> Norms:
+        return measure_now(tensors, order)
+
+    def _check_weight(self, weight: Scalar) -> Scalar:
+        return read_weight(weight)
+
+    def _find_reducer(self) -> Reducer:
+        return find_reducer(self._weights.model, self._optimizers, self._device)
+
+    def _find_kernels(self) -> Found:
+        return native_kernels(self._device)
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        return choose_stepper(optimizer, self._weights, self.fuse, self._kernels(), self._device)
+
+    def _foresee_steps(self) -> list[str]:
+        return foresee(self._weights, self.fuse, self._kernels(), self._device)
+
+    def _merge_model_writes(self, keep_edits: bool = False) -> None:
+        for slot in self._weights.masters:
+            slot.merge_model_write(keep_edits)
+
+    def _follow(self, verdict: Verdict, pending: Pending) -> None:
+        """The verdict is known, so the scale, the count, the scheduler and the EMA move at once."""
+        if self.scaler is not None:
+            self.scaler.follow(verdict)
+        self._followers.pending = pending
+        self._catch_up()
+
+    def _statistics_for_ema(self) -> dict[int, Tensor]:
+        """Stand-ins for BatchNorm's buffers."""
+        return {}
+
+    def _result(
+        self, loss: Tensor, scale: Scalar, *at_update: Tensor | None, details: Details | None = None
+    ) -> StepResult:
+        result = StepResult(not at_update, loss, as_tensor(scale, self._device, torch.float32, copy=True), *at_update)
+        return result if details is None else with_details(result, details)
+
+    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        self._deferred.add(self._stats.as_of_now(fn), KeptOnDevice(args))
 
     def _begin_call(self) -> None:
-        if self._calls:
-            self._progress.settle()
-            self._calls.run()
+        self._deferred.run()
 
     def _end_call(self) -> None:
         """Runs when a call's gradients and snapshots are gone."""

@@ -1,24 +1,32 @@
 """The updaters for torch_xla, where a call records a graph and runs it once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from .deferred import mark_final
+from ._base.scalars import SCALAR_MAKERS, Scalar, as_tensor, wide_dtype
+from ._base.snapshot import reachable
+from ._base.tensors import local, map_tensors
+from ._base.verdict import FetchedVerdict, Verdict
+from ._followers.deferred import KeptOnDevice, mark_final
+from ._followers.followers import Pending
+from ._gradients.norms import Norms, measure_each
+from ._gradients.window import unread_weight
+from ._kernels.loader import Found
+from ._ranks.reducer import Reducer
+from ._ranks.xla import XlaRanks, XlaReducer
+from ._step.stepper import Stepper
+from ._step.undoing import UndoingStepper, undone_if
 from .devices import cut_xla_graph, import_xla
-from .followers import SchedulerStep
-from .fusion import is_stock
-from .parameters import Parameters
-from .replicas import Replicas
-from .result import StepResult
-from .scalars import Scalar
-from .undo import Undo
-from .update import Update
+from .result import Details, StepResult
 from .updater import Updater, UpdaterWithScaler
+
+# As data, a number is not compiled into the graph, so a new value costs no compilation.
+SCALAR_MAKERS["xla"] = lambda value, device, dtype: torch.tensor([value], dtype=dtype).to(device)[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -29,55 +37,78 @@ class UpdaterXla(Updater):
     with `torch.where`; what the optimizer counts in Python is taken back an update later.
     """
 
-    _ahead: ClassVar[bool] = True
+    _defers: ClassVar[bool] = True
 
-    def _find_replicas(self) -> Replicas:
-        replicas = super()._find_replicas()
-        return replicas if replicas.many else XlaReplicas(self._device)
+    def __post_init__(self) -> None:
+        if self.state_bits == 8:
+            raise ValueError("state_bits=8 works on raw memory, which XLA does not show. Use state_bits=32.")
+        super().__post_init__()
+        if self.scaler is not None:
+            self.scaler.keep_on(self._device)
 
-    def _step_unless_skipped(self, update: Update) -> None:
-        update.grads.divide()
-        if isinstance(update.skip, Tensor) and not all(map(is_stock, self._optimizers)):
-            for values in update.grads.values():  # NaN can make a matrix factorisation raise.
-                values.copy_(torch.where(update.skip, 0, values))
-        self._unless(update.skip, self._optimizers, self._step)
-        self._masters.write_to_model()
+    def state_dict(self) -> dict[str, Any]:
+        # An XLA tensor would need torch_xla wherever the file is opened.
+        return map_tensors(lambda tensor: tensor.cpu() if _on_xla(tensor) else tensor, super().state_dict())
 
-    def _step(self) -> None:
-        with torch.enable_grad():
-            for optimizer in self._optimizers:
-                optimizer.step()
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
+        super().load_state_dict(state, strict, num_updates=num_updates)
+        for optimizer in (each for each in reachable(self._optimizers) if isinstance(each, Optimizer)):
+            for held, entry in optimizer.state.items():
+                for tensor in (each for each in reachable(entry) if isinstance(each, Tensor)):
+                    _shard_like(tensor, held)
 
-    def _followers(self, skipped: Scalar) -> Callable[[int], None]:
-        # An EMA that waited for the flag would make the graph after a skip a new one to compile.
-        if self.ema is not None:
-            update_ema = partial(self._update_ema, self.ema, self.num_updates + 1)
-            self._unless(skipped, [*self.ema.state_dict(keep_vars=True).values()], update_ema)
-        return partial(self._follow, SchedulerStep(self.scheduler, self._optimizers), None)
+    def _to_scalar(self, value: Scalar) -> Scalar:
+        return value
 
-    def _unless(self, skip: Scalar, changed: object, action: Callable[[], None]) -> None:
-        """Record `action`, so that what it does to `changed` has no effect if `skip` is true."""
-        if isinstance(skip, Tensor):
-            undo = Undo(changed)
-            action()
-            self._progress.if_skipped.append(undo.restore_where(skip))
-        elif not skip:
-            action()
+    def _measure(self, tensors: list[Tensor], order: float) -> Norms:
+        return measure_each(tensors, order)
 
-    def _result(self, loss: Tensor, scale: Scalar, *at_update: Tensor | None) -> StepResult:
-        result = super()._result(loss, scale, *at_update)
-        mark_final(result)
-        return result
+    def _check_weight(self, weight: Scalar) -> Scalar:
+        return as_tensor(unread_weight(weight, self._device), self._device, wide_dtype(self._device))
 
-    def _deferred(self, fn: Callable[..., object]) -> Callable[..., object]:
-        return fn  # It runs after the next call, and sees the whole model as that left it.
+    def _find_reducer(self) -> Reducer:
+        reducer = super()._find_reducer()
+        return reducer if reducer.ranks.many else XlaReducer(XlaRanks(self._device))
+
+    def _find_kernels(self) -> Found:
+        return Found(None, "XLA compiles the step itself")
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        return UndoingStepper(optimizer, self._weights.of(optimizer), self._followers.undo)
+
+    def _foresee_steps(self) -> list[str]:
+        return [UndoingStepper.name] * len(self._optimizers)
+
+    def _merge_model_writes(self, keep_edits: bool = False) -> None:
+        for slot in self._weights.masters:
+            # After a load on the host, because a merge inside the update's graph changes how that graph rounds.
+            slot.merge_model_write(keep_edits, Tensor.cpu if slot.loaded else local)
+
+    def _follow(self, verdict: Verdict, pending: Pending) -> None:
+        """The scale and the EMA move inside the graph. If they waited, the graph after a skip would be a new one."""
+        if self.scaler is not None:
+            self.scaler.follow(verdict)
+        ema, pending.ema = pending.ema, None
+        if ema is not None and verdict.skipped is not True:
+            with undone_if(verdict.skipped, [*ema.ema.state_dict(keep_vars=True).values()], self._followers.undo):
+                ema.take({})
+        pending.verdict = FetchedVerdict(verdict, lambda tensor: KeptOnDevice(mark_final(tensor)))
+        self._followers.pending = pending
+
+    def _result(
+        self, loss: Tensor, scale: Scalar, *at_update: Tensor | None, details: Details | None = None
+    ) -> StepResult:
+        return mark_final(super()._result(loss, scale, *at_update, details=details))
+
+    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        self._deferred.add(fn, KeptOnDevice(args))  # It runs after the next call, and sees the model as that left it.
 
     def _begin_call(self) -> None:
-        """Step closures wait for the end of the call, when the device has its next graph to work on."""
+        """Deferred calls wait for the end of the call, when the device has its next graph to work on."""
 
     def _end_call(self) -> None:
         self._cut_graph()
-        self._calls.run()
+        self._deferred.run()
 
     def _cut_graph(self) -> None:
         cut_xla_graph()
@@ -88,33 +119,13 @@ class UpdaterXlaWithScaler(UpdaterXla, UpdaterWithScaler):
     """An `UpdaterXla` that scales the loss."""
 
 
-class XlaReplicas(Replicas):
-    """The replicas of `torch_xla.launch`. Under SPMD there is one, and the compiler does the reducing."""
+def _on_xla(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__([], device)
-        self._xla = import_xla()
-        self._size = self._xla.runtime.world_size() if device.type == "xla" else 1
-        self.many = self._size > 1
 
-    def gather(self, row: Tensor) -> Tensor:
-        # torch_xla's `all_gather` compiles the ordinal in. As data, it leaves all replicas one graph.
-        mine = (torch.arange(self._size) == self._xla.runtime.global_ordinal()).unsqueeze(1).to(row.device)
-        return self._xla.core.xla_model.all_reduce("sum", torch.where(mine, row, 0))
-
-    def is_unwrapped(self) -> bool:
-        return super().is_unwrapped() and not self._xla.runtime.is_spmd()
-
-    def backward_talks(self) -> bool:
-        return False
-
-    def unreduced(self, parameters: Parameters) -> list[Tensor]:
-        return [tensor for tensor in parameters.tensors if tensor.requires_grad] if self.many else []
-
-    def average(self, tensors: list[Tensor]) -> None:
-        torch._foreach_div_(tensors, self._size)  # First, so that a half-precision sum does not overflow.
-        self._xla.core.xla_model.all_reduce("sum", tensors)
-
-    def read(self, tensor: Tensor) -> list[float]:
-        cut_xla_graph()  # Without it this replica would run the reduction twice, and the others once.
-        return tensor.cpu().tolist()
+def _shard_like(tensor: Tensor, parameter: object) -> None:
+    """Under SPMD, split a tensor that came from the host as its parameter is split."""
+    if isinstance(parameter, Tensor) and _on_xla(parameter) and _on_xla(tensor) and tensor.shape == parameter.shape:
+        native = import_xla()._XLAC
+        if "devices=" in native._get_xla_sharding_spec(parameter):
+            native._xla_mark_sharding(tensor, native._get_xla_op_sharding(parameter))

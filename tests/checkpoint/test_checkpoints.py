@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from helpers import (
     run,
     through_a_file,
     values,
+    warns_once,
 )
 from updaters import LossScaler, SkipSpikes, Updater, UpdaterWithScaler
 
@@ -182,8 +184,12 @@ def other_optimizer(state):
     return {"optimizer": OPTIMIZERS["sgd"](net(batchnorm=True).parameters()).state_dict()}
 
 
+def to_meta(tensors, key):
+    tensors[key] = tensors[key].to("meta")
+
+
 DAMAGE = {
-    "format version is 2": lambda state: state["updater"].update(version=2),
+    "format version is 3": lambda state: state["updater"].update(version=3),
     r"0\.weight has shape": lambda state: state["updater"]["parameters"][0].__setitem__(1, [9]),
     "exp_avg of parameter 4": lambda state: state["optimizer"]["state"][4].update(exp_avg=torch.ones(9)),
     "groups of sizes": lambda state: state["optimizer"]["param_groups"][0]["params"].pop(),
@@ -198,6 +204,16 @@ DAMAGE = {
     "window": lambda state: state["updater"].pop("window"),
     "state of 5 parameters": lambda state: state["optimizer"]["state"].clear(),
     "scale=nan": lambda state: state["grad_scaler"].update(scale=math.nan),
+    "masters": lambda state: state["updater"]["masters"].pop("1"),
+    "exp_avg_sq": lambda state: state["optimizer"]["state"][2].pop("exp_avg_sq"),
+    "gradients": lambda state: state["updater"]["window"]["gradients"].clear(),
+    "num_updates": lambda state: state["updater"].update(num_updates=-1),
+    "nonfinite_streak": lambda state: state["updater"].update(nonfinite_streak=-1),
+    "count": lambda state: state["updater"]["window"].update(count=-1),
+    "step": lambda state: state["optimizer"]["state"][2]["step"].fill_(-1),
+    "masters.*meta|meta.*masters": lambda state: to_meta(state["updater"]["masters"], "4"),
+    "exp_avg.*meta|meta.*exp_avg": lambda state: to_meta(state["optimizer"]["state"][4], "exp_avg"),
+    "ema.*meta|meta.*ema": lambda state: to_meta(state["updater"]["ema"], "module.3.bias"),
 }
 
 
@@ -292,3 +308,104 @@ def test_an_ordinary_state_has_exactly_the_released_keys(kind):
     updater.flush()
     released["updater"]["window"] = None
     assert keys_of(updater.state_dict()) == keys_of(released)
+
+
+def test_a_moment_that_is_not_finite_is_loaded_with_a_warning(kind):
+    source, target = (kind.build(Weights([1.0]), "adamw") for _ in range(2))
+    push(source, [1.0])
+    state = through_a_file(source.state_dict())
+    state["optimizer"]["state"][0]["exp_avg_sq"].fill_(math.nan)
+    with warns_once("exp_avg_sq"):
+        target.load_state_dict(state)
+    assert_identical(target.state_dict(), state)
+
+
+def test_a_parameter_that_has_had_no_gradient_yet_is_no_damage(kind):
+    first, second = (kind.build(Weights([1.0], [1.0]).bfloat16(), "adamw", accum_steps=2) for _ in range(2))
+    for _ in range(3):
+        push(first, [1.0], None)
+    resume(second, through_a_file(everything(first)))
+    for updater in (first, second):
+        push(updater, [1.0], [1.0])
+    assert_identical(everything(second), everything(first))
+
+
+PARTS = {
+    "ema": lambda updater: ModelEmaV3(updater.model).float(),
+    "scheduler": lambda updater: torch.optim.lr_scheduler.ExponentialLR(updater.optimizer, 1.0),
+    "transforms": lambda updater: [SkipSpikes()],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("change", ["added", "dropped"])
+def test_without_strict_a_part_that_one_side_lacks_gets_a_warning_and_the_rest_loads(kind, part, change):
+    source, target = (kind.build(net(seed).bfloat16(), "adamw") for seed in (0, 1))
+    owner = target if change == "added" else source
+    setattr(owner, part, PARTS[part](owner))
+    run(source, batches(2))
+    saved = through_a_file(everything(source))
+    target.model.load_state_dict(saved["model"])
+    with pytest.raises(ValueError, match="strict=False"):
+        target.load_state_dict(saved["updater"])
+    with warns_once(f"(?i){part.rstrip('s')}"):
+        target.load_state_dict(saved["updater"], strict=False)
+    for updater in (source, target):
+        run(updater, batches(2))
+    assert target.num_updates == 4
+    assert_identical(*(each.state_dict()["updater"]["masters"] for each in (target, source)))
+
+
+def test_without_strict_a_scheduler_of_another_kind_starts_at_the_saved_count(kind):
+    source, target = (kind.build(transforms=[SkipSpikes()]) for _ in range(2))
+    source.scheduler = torch.optim.lr_scheduler.ExponentialLR(source.optimizer, 0.9)
+    target.scheduler = CosineLRScheduler(target.optimizer, 6, t_in_epochs=False)
+    run(source, batches(3))
+    with warns_once("scheduler"):
+        target.load_state_dict(through_a_file(source.state_dict()), strict=False)
+    assert (target.num_updates, target.get_average_lr()) == (3, pytest.approx(0.05))
+    assert target.transforms[0].state_dict() == source.transforms[0].state_dict()
+
+
+def test_without_strict_a_damaged_state_is_still_refused():
+    source, target = full(EAGER, seed=1), full(EAGER)
+    run(source, batches(4))
+    state, before = through_a_file(source.state_dict()), everything(target)
+    del state["updater"]["masters"]["1"]
+    with pytest.raises(ValueError, match="masters"):
+        target.load_state_dict(state, strict=False)
+    assert_identical(everything(target), before)
+
+
+def test_timms_own_resume_opens_the_savers_file_once_the_optimizer_is_taken_out(tmp_path):
+    updater, data, path = EAGER.build(optimizer="adamw"), batches(4), str(tmp_path / "last.pth.tar")
+    run(updater, data[:2])
+    CheckpointSaver(updater.model, updater, checkpoint_dir=str(tmp_path)).save_checkpoint(0, 1.0)
+    checkpoint = torch.load(path)
+    torch.save({**checkpoint, "optimizer": checkpoint["optimizer"]["optimizer"]}, path)
+
+    model = net(seed=1)
+    optimizer = OPTIMIZERS["adamw"](model.parameters())
+    resume_checkpoint(model, path, optimizer=optimizer)
+    assert_same_weights(plain_loop(data[2:], lambda _: optimizer, model), plain_loop(data, "adamw"))
+
+
+@pytest.mark.parametrize("call", ["flush", "state_dict", "load_state_dict"])
+def test_training_goes_on_after_a_first_call_inside_inference_mode(kind, call):
+    def train(context):
+        updater = full(kind)
+        if call == "load_state_dict":
+            with context:
+                updater.load_state_dict(saved)
+        else:
+            run(updater, batches(1), flush=False)
+            with context:
+                getattr(updater, call)()
+        run(updater, batches(4))
+        updater.load_state_dict(updater.state_dict())
+        return everything(updater)
+
+    source = full(kind)
+    run(source, batches(3), flush=False)
+    saved = through_a_file(source.state_dict())
+    assert_identical(train(torch.inference_mode()), train(nullcontext()))

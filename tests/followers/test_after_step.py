@@ -5,7 +5,7 @@ from collections import namedtuple
 import pytest
 import torch
 
-from helpers import Weights, batches, net, plain_sgd, poisoned, push, run, values
+from helpers import Weights, batches, net, on_cpu, plain_sgd, poisoned, push, run, values
 
 Pair = namedtuple("Pair", "left right")
 
@@ -78,3 +78,16 @@ def test_a_deferred_call_sees_batchnorm_without_the_next_batch_and_may_write_to_
     updater.after_step(layer.reset_running_stats)
     updater.flush()
     assert (layer.running_mean is mean, values(mean)) == (True, [0.0] * 6)
+
+
+def test_a_deferred_call_can_save_a_batchnorm_model_with_safetensors(kind, tmp_path):
+    kind.not_on_xla("its step closures run after the next call")
+    safetensors, path = pytest.importorskip("safetensors.torch"), str(tmp_path / "model.safetensors")
+    updater, data = kind.build(net(batchnorm=True), after_step_closure=True), batches(2)
+    run(updater, data[:1], flush=False)
+    expected = on_cpu(dict(updater.model.state_dict()))
+    updater.after_step(safetensors.save_model, updater.model, path)
+    run(updater, data[1:])
+    saved = safetensors.load_file(path)
+    del saved["1.num_batches_tracked"], expected["1.num_batches_tracked"]
+    torch.testing.assert_close(saved, expected, atol=0, rtol=0)

@@ -3,15 +3,18 @@
 import copy
 
 import pytest
+import torch
 from timm.utils import ModelEmaV3
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from helpers import (
     Weights,
+    net,
     plain_sgd,
     push,
     values,
 )
+from updaters import Updater
 
 
 @pytest.mark.parametrize(
@@ -30,3 +33,25 @@ def test_the_ema_of_half_weights_is_fed_from_the_masters(kind, make):
     assert values(model.w[0]) == [1.0]
     assert [values(each)[0] for each in updater.ema.module.w] == pytest.approx([expected, 2.0], abs=1e-6)
     assert all(now is before for now, before in zip(model.w, weights, strict=True))
+
+
+def test_a_loaded_ema_survives_the_first_update_after_an_assigned_count(kind):
+    """timm's EMA takes a count of 1 as its cue to copy the model."""
+    updater = kind.build(Weights([0.0]), plain_sgd(), ema=ModelEmaV3(Weights([9.0]).to(kind.device), decay=0.5))
+    updater.num_updates = 50
+    push(updater, [1.0])
+    updater.flush()
+    assert values(updater.ema.module.w[0]) == [4.0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("library", ["ema_pytorch", "diffusers"])
+def test_an_ema_with_another_interface_is_refused_at_build(library, dtype):
+    model = net().to(dtype)
+    if library == "ema_pytorch":
+        ema = pytest.importorskip("ema_pytorch").EMA(model)
+    else:
+        ema = pytest.importorskip("diffusers.training_utils").EMAModel(model.parameters())
+    with pytest.raises((TypeError, ValueError), match=r"ema=.*EMA") as refusal:
+        Updater(model, plain_sgd()(model.parameters()), ema=ema)
+    assert "ema.float()" not in str(refusal.value), "this EMA holds the trained model, which that would cast"

@@ -1,6 +1,7 @@
 """Schedulers and EMAs count real updates only."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ from helpers import (
     poisoned,
     push,
     run,
+    through_a_file,
     values,
+    warns_once,
 )
 
 SCHEDULERS = {
@@ -108,7 +111,51 @@ def test_a_replaced_scheduler_leaves_the_new_rates_alone(kind, change):
 
 def test_a_scheduler_that_updates_would_not_move_gets_a_warning(kind):
     updater = kind.build()
-    with pytest.warns(UserWarning, match="counts epochs"):
+    with warns_once("counts epochs"):
         updater.scheduler = CosineLRScheduler(updater.optimizer, 10)
-    with pytest.warns(UserWarning, match="another optimizer"):
+    with warns_once("another optimizer"):
         kind.build(scheduler=ExponentialLR(updater.optimizer, 0.5))
+
+
+def cosine(kind, length):
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    updater.scheduler = CosineLRScheduler(updater.optimizer, length, t_in_epochs=False)
+    return updater
+
+
+def rates_used(updater, count):
+    """With SGD and a gradient of 1, each step is as long as its rate."""
+    weights = values(updater.model.w[0])
+    for _ in range(count):
+        push(updater, [1.0])
+        weights += values(updater.model.w[0])
+    return [before - after for before, after in pairwise(weights)]
+
+
+def cosine_rates(length, counts):
+    return pytest.approx([(1 + math.cos(math.pi * count / length)) / 2 for count in counts], abs=1e-5)
+
+
+def test_a_timm_scheduler_keeps_its_settings_and_takes_only_the_count_from_a_checkpoint(kind):
+    short, longer = cosine(kind, 12), cosine(kind, 24)
+    rates_used(short, 6)
+    longer.load_state_dict(through_a_file(short.state_dict()))
+    assert rates_used(longer, 10) == cosine_rates(24, range(6, 16))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+def test_a_timm_scheduler_follows_an_assigned_count(kind, earlier):
+    updater = cosine(kind, 100)
+    rates_used(updater, earlier)
+    updater.num_updates = 50
+    assert updater.num_updates == 50
+    assert rates_used(updater, 3) == cosine_rates(100, range(50, 53))
+    assert updater.state_dict()["updater"]["num_updates"] == 53
+
+
+@pytest.mark.parametrize(("count", "error"), [(-1, ValueError), (2.5, TypeError), (None, TypeError)])
+def test_a_wrong_count_is_refused_by_name(kind, count, error):
+    updater = cosine(kind, 100)
+    with pytest.raises(error, match=f"num_updates={count}"):
+        updater.num_updates = count
+    assert (updater.num_updates, updater.get_average_lr()) == (0, 1.0)

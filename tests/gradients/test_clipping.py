@@ -175,3 +175,11 @@ def test_clip_params_fn_must_give_tensors(kind):
     updater.clip_params_fn = updater.model.named_parameters
     with pytest.raises(TypeError, match="clip_params_fn gave"):
         run(updater, batches(1))
+
+
+@pytest.mark.parametrize("fuse", [True, "torch", False])
+def test_a_clip_past_float32s_range_is_right_or_skipped(kind, fuse):
+    fields = {"scaler_kwargs": {"init_scale": 1.0}} if kind.scales else {}
+    updater = kind.build(Weights([0.0] * 4), plain_sgd(), clip_value=0.1, fuse=fuse, **fields)
+    skipped = values(push(updater, [1e38] * 4).skipped)
+    assert values(updater.model.w[0]) == pytest.approx([0.0 if skipped else -0.05] * 4, rel=1e-4)

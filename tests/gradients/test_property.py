@@ -27,7 +27,7 @@ runs = st.fixed_dictionaries(
         "clip": st.sampled_from([None, ("norm", 2.0), ("norm", 1.0), ("norm", math.inf), ("value", 2.0), ("agc", 2.0)]),
         "accum_steps": st.integers(1, 3),
         "mode": st.sampled_from([None, "sum", "mean", "weighted"]),
-        "fuse": st.booleans(),
+        "fuse": st.sampled_from([True, "torch", False]),
         "scheduler": st.booleans(),
         "transform": st.booleans(),
         "calls": st.lists(calls, min_size=4, max_size=12),

@@ -1,6 +1,8 @@
 """Accumulation, against one big batch."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -126,3 +128,16 @@ def test_reset_drops_the_window_and_fields_can_change_between_windows(kind):
         updater.accum_steps = 0
     with pytest.raises(AttributeError, match="Build a new updater"):
         updater.precision = "bf16-mixed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))], ids=["copy", "pickle"]
+)
+def test_a_copy_made_in_an_open_window_makes_the_whole_update(kind, dtype, clone):
+    kind.not_on_xla("it holds the torch_xla module")
+    updater = kind.build(Weights([0.0]).to(dtype), plain_sgd(), accum_steps=2)
+    push(updater, [2.0])
+    for each in (clone(updater), updater):
+        push(each, [4.0])
+        assert values(each.model.w[0]) == [-3.0]

@@ -44,7 +44,8 @@ def split(model, mesh):
 
 def on_ranks_fsdp(which, optimizer, clip, weighted, dtype):
     fields, reference = CLIPS[clip]
-    updater = which.build(sharded(Branched().to(dtype)), optimizer, **{"clip_value": CLIP, **fields}, accum_steps=STEPS)
+    fields = {"clip_value": CLIP, "accum_steps": STEPS, "fuse": "torch", **fields}
+    updater = which.build(sharded(Branched().to(dtype)), optimizer, **fields)
     with Operators() as seen:
         results = train(updater, dist.get_rank(), weighted)
     assert bool(seen.count("_fused_")) == (optimizer == "adamw")
@@ -151,7 +152,7 @@ def on_ranks_one_shard(which):
     updater = which.build(sharded(Weights([0.0, 0.0])), plain_sgd(), max_skips=2)
     assert values(push(updater, [1.0, math.inf]).nonfinite)
     assert values(whole(updater.model.w)[0]) == [0.0, 0.0]
-    with pytest.raises(NonFiniteError, match="w.0" if dist.get_rank() else "another rank"):
+    with pytest.raises(NonFiniteError, match="w.0"):
         push(updater, [1.0, math.inf])
         updater.flush()
     assert updater.scaler is None or updater.scaler.get_scale() == 64.0

@@ -15,7 +15,20 @@ from bench.counting import Operators
 from helpers import OPTIMIZERS, Kind, Weights, assert_same_weights, batches, loss_of, net, plain_loop, push, run, values
 from updaters import Updater, UpdaterCudaWithScaler, UpdaterWithScaler
 
-both = pytest.mark.parametrize("eager", [Kind(UpdaterWithScaler, "cpu"), Kind(UpdaterCudaWithScaler, "cpu")], ids=str)
+
+class TorchFused(Kind):
+    """An eager class that takes torch's fused step in place of our kernels."""
+
+    def __str__(self):
+        return f"{super().__str__()}-torch"
+
+    def build(self, *args, **fields):
+        return super().build(*args, **{"fuse": "torch", **fields})
+
+
+TORCH_FUSED = [TorchFused(UpdaterWithScaler, "cpu"), Kind(UpdaterCudaWithScaler, "cpu")]
+torch_fused = pytest.mark.parametrize("eager", TORCH_FUSED, ids=str)
+any_fused = pytest.mark.parametrize("eager", [Kind(UpdaterWithScaler, "cpu"), *TORCH_FUSED], ids=str)
 
 
 def fused_calls(updater):
@@ -25,9 +38,9 @@ def fused_calls(updater):
     return [kwargs for name, kwargs in seen.calls if "_fused_" in name], seen
 
 
-@both
+@torch_fused
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
-def test_the_default_is_one_fused_step_with_the_divisions_folded_in(eager, optimizer):
+def test_torchs_fused_step_is_one_call_with_the_divisions_folded_in(eager, optimizer):
     updater = eager.build(optimizer=optimizer, clip_value=0.01)
     (call,), seen = fused_calls(updater)
     assert call["grad_scale"] > 256
@@ -37,7 +50,7 @@ def test_the_default_is_one_fused_step_with_the_divisions_folded_in(eager, optim
 
 
 def test_a_divisor_of_one_is_not_passed_on():
-    (call,), _ = fused_calls(Kind(Updater, "cpu").build(clip_value=1e6))
+    (call,), _ = fused_calls(Kind(Updater, "cpu").build(clip_value=1e6, fuse="torch"))
     assert call.get("grad_scale") is None
 
 
@@ -45,7 +58,7 @@ class Subclass(torch.optim.AdamW):
     pass
 
 
-@both
+@torch_fused
 @pytest.mark.parametrize(
     ("optimizer", "fields"),
     [
@@ -63,7 +76,7 @@ def transposed(tensor):
     return tensor.t().contiguous().t()
 
 
-@both
+@any_fused
 @pytest.mark.parametrize("asked", [None, True])
 @pytest.mark.parametrize("what", ["gradient", "state", "gaps", "late"])
 @pytest.mark.parametrize("optimizer", [partial(torch.optim.SGD, momentum=0.9), torch.optim.Adam])
@@ -88,7 +101,7 @@ def test_layouts_that_the_kernel_gets_wrong_take_the_plain_path(eager, asked, wh
     assert_same_weights(model, reference)
 
 
-@both
+@torch_fused
 def test_channels_last_is_fused(eager):
     model = nn.Sequential(nn.Conv2d(3, 40, 5), nn.Conv2d(40, 2, 1)).to(memory_format=torch.channels_last)
     reference, images = copy.deepcopy(model), torch.randn(2, 3, 5, 5)
@@ -102,14 +115,14 @@ def test_channels_last_is_fused(eager):
     assert_same_weights(model, reference)
 
 
-@both
+@any_fused
 def test_sgd_on_bfloat16_without_masters_is_right_even_if_fused_was_asked_for(eager):
     model = Weights(torch.zeros(100, dtype=torch.bfloat16))
     push(eager.build(model, partial(torch.optim.SGD, lr=0.5, fused=True), master_weights=False), 1.0)
     assert values(model.w[0]) == [-0.5] * 100
 
 
-@both
+@any_fused
 @pytest.mark.parametrize("hook", ["pre", "post", "global"])
 def test_step_hooks_added_later_see_final_gradients_and_real_updates_only(eager, hook):
     updater, seen = eager.build(Weights([0.0, 0.0]), "adamw", clip_value=1.0), []
@@ -125,7 +138,7 @@ def test_step_hooks_added_later_see_final_gradients_and_real_updates_only(eager,
     assert seen == [pytest.approx([0.6, 0.8])]
 
 
-@both
+@any_fused
 def test_a_graph_from_before_a_fused_step_is_caught_as_stale(eager):
     updater = eager.build(net(), "adamw")
     for _ in range(2):  # The first step makes the state, and takes another path.
@@ -135,7 +148,7 @@ def test_a_graph_from_before_a_fused_step_is_caught_as_stale(eager):
             stale.backward()
 
 
-@both
+@any_fused
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -151,41 +164,7 @@ def test_every_option_of_the_optimizer_survives_fusing(eager, optimizer):
     assert_same_weights(updater.model, plain_loop(batches(4), optimizer))
 
 
-def grouped(cls, **options):
-    def make(parameters):
-        first, *rest = parameters
-        return cls([{"params": [first], "lr": 0.3, "weight_decay": 0.2}, {"params": rest}], lr=0.1, **options)
-
-    return make
-
-
-@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
-@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "betas": (0.5, 0.6), "eps": 0.01}])
-@pytest.mark.filterwarnings("error:Detected call")
-def test_calling_the_kernel_directly_equals_torchs_fused_step_bit_for_bit(cls, options):
-    updater = Kind(Updater, "cpu").build(optimizer=grouped(cls, **options))
-    run(updater, batches(5)[:1])
-    updater.scheduler = torch.optim.lr_scheduler.ExponentialLR(updater.optimizer, 1.0)  # Warns if it sees no step.
-    with torch.profiler.profile() as profile:
-        run(updater, batches(5)[1:])
-    assert not any(event.name.startswith("Optimizer.step") for event in profile.events())
-    assert_same_weights(updater.model, plain_loop(batches(5), grouped(cls, fused=True, **options)), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("change", ["patched class", "unknown option"])
-def test_step_itself_runs_where_it_may_do_more_than_the_kernel(change, monkeypatch):
-    updater = Kind(Updater, "cpu").build(optimizer="adamw")
-    if change == "patched class":
-        step = torch.optim.AdamW.step
-        monkeypatch.setattr(torch.optim.AdamW, "step", wraps(step)(lambda self: step(self)))
-    else:
-        updater.optimizer.defaults["cautious"] = True
-    with torch.profiler.profile() as profile:
-        run(updater, batches(3))
-    assert sum(event.name.startswith("Optimizer.step") for event in profile.events()) == 3
-
-
-@both
+@any_fused
 @pytest.mark.parametrize("patched", ["class", "before the scheduler", "after the scheduler"])
 def test_a_patched_step_runs_and_sees_true_gradients(eager, patched, monkeypatch):
     updater, seen = eager.build(Weights([0.0]), "adamw", clip_value=1.0), []
@@ -207,7 +186,7 @@ def test_a_patched_step_runs_and_sees_true_gradients(eager, patched, monkeypatch
     assert seen == pytest.approx([1.0] * 3)
 
 
-@both
+@torch_fused
 def test_the_fallback_leaves_torch_its_multi_tensor_step(eager, monkeypatch):
     # As on CUDA, where torch picks it if `fused` and `foreach` are both None.
     optimizer_module = sys.modules["torch.optim.optimizer"]
@@ -216,3 +195,14 @@ def test_the_fallback_leaves_torch_its_multi_tensor_step(eager, monkeypatch):
     with Operators() as seen:
         run(updater, batches(1))
     assert (seen.count("_fused_"), seen.count("_foreach_addcdiv_")) == (0, 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+@any_fused
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_gradients_of_another_dtype_take_the_step_that_torch_gives_them(eager, dtype):
+    model, reference = net(), net()
+    for parameter in (*model.parameters(), *reference.parameters()):
+        parameter.grad_dtype = dtype
+    run(eager.build(model, "sgd"), batches(3))
+    assert_same_weights(model, plain_loop(batches(3), "sgd", reference))

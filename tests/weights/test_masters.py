@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -13,16 +14,20 @@ from bench.counting import Operators
 from helpers import (
     OPTIMIZERS,
     Kind,
+    Spy,
     Weights,
     assert_same_weights,
     batches,
     loss_of,
     net,
+    no_warning,
     norm_clip,
     plain_sgd,
+    poisoned,
     push,
     run,
     values,
+    warns_once,
 )
 from updaters import Updater, UpdaterWithScaler, create_updater
 
@@ -163,21 +168,10 @@ def test_lora_on_a_frozen_float16_base_gets_a_scaler_and_no_masters():
 
 
 def test_masters_take_the_fused_path_with_multi_tensor_copies():
-    updater = Kind(UpdaterWithScaler, "cpu").build(net().bfloat16(), "adamw", clip_value=0.1)
+    updater = Kind(UpdaterWithScaler, "cpu").build(net().bfloat16(), "adamw", clip_value=0.1, fuse="torch")
     with Operators() as seen:
         run(updater, batches(1))
     assert (seen.count("_fused_adamw"), seen.count("_foreach_copy")) == (1, 2)
-
-
-def test_an_optimizer_that_keeps_a_gradient_is_not_handed_reused_memory():
-    class Keeper(torch.optim.SGD):
-        def step(self):
-            kept.append(self.param_groups[0]["params"][0].grad)
-
-    kept, updater = [], Kind(Updater, "cpu").build(bf16([1.0]), Keeper)
-    push(updater, [1.0])
-    push(updater, [2.0])
-    assert list(map(values, kept)) == [[1.0], [2.0]]
 
 
 @pytest.mark.parametrize("order", ["model first", "updater first", "model alone"])
@@ -219,5 +213,81 @@ def test_an_updater_and_its_model_can_be_copied(kind):
 def test_a_cast_to_float16_after_building_gets_a_warning():
     updater = Kind(Updater, "cpu").build()
     updater.model.half()
-    with pytest.warns(UserWarning, match="no loss scaler"):
+    with warns_once("no loss scaler"):
         updater.apply(loss_of(updater.model, batches(1)[0]))
+
+
+@pytest.mark.parametrize("keeper", ["optimizer", "pre-hook", "post-hook", "clip_fn"])
+def test_a_gradient_that_someone_keeps_is_never_overwritten(kind, keeper):
+    def keep(*_):
+        kept.append(updater.optimizer.param_groups[0]["params"][0].grad)
+
+    class Keeper(torch.optim.SGD):
+        step = keep
+
+    fields = {"clip_fn": keep, "clip_value": 9.0} if keeper == "clip_fn" else {}
+    kept, updater = [], kind.build(bf16([1.0]), Keeper if keeper == "optimizer" else plain_sgd(), **fields)
+    if keeper == "pre-hook":
+        updater.optimizer.register_step_pre_hook(keep)
+    if keeper == "post-hook":
+        updater.optimizer.register_step_post_hook(keep)
+    for gradient in (1.0, 2.0, 3.0):
+        push(updater, [gradient])
+    assert list(map(values, kept)) == [[1.0], [2.0], [3.0]]
+
+
+def test_state_looked_up_by_a_weight_that_has_a_master_gets_a_warning(kind):
+    updater = kind.build(bf16([1.0]), "adamw")
+    push(updater, [1.0])
+    updater.optimizer.state[updater.model.w[0]].clear()  # As ReLoRA resets the momentum.
+    with warns_once("masters"):
+        push(updater, [1.0])
+    assert list(updater.state_dict()["optimizer"]["state"]) == [0]
+
+
+def test_each_multi_tensor_call_gets_lists_of_one_dtype(kind):
+    """On CUDA, torch 2.9's `_foreach_copy_` treats all destinations as having the first one's dtype."""
+    kind.not_on_xla("it has no multi-tensor kernels")
+
+    def look(name, arguments):
+        for tensors in arguments.values() if "_foreach_" in name else ():
+            if isinstance(tensors, list) and all(isinstance(each, torch.Tensor) for each in tensors):
+                lists.add((name, frozenset(each.dtype for each in tensors)))
+
+    dtypes, lists = (torch.bfloat16, torch.float16, torch.float32), set()
+    model = nn.ModuleList(net(batchnorm=True).to(dtype) for dtype in dtypes)
+    updater, data = kind.build(model, "adamw", clip_value=0.1, accum_steps=2, fuse="torch"), batches(6)
+    data[3] = poisoned(data[3])
+    with Spy(look):
+        for batch in data:
+            updater.after_step(id, updater.apply(sum(loss_of(part, batch) for part in model)))
+        updater.flush()
+    assert updater.num_updates == 2
+    assert {len(found) for _, found in lists} == {1}, lists
+
+
+def test_a_model_loads_while_another_thread_builds_an_updater():
+    def build_meanwhile(*_):
+        others.append(pool.submit(lambda: Kind(Updater, "cpu").build(bf16([1.0]))))
+        wait(others[-1:], timeout=0.2)  # It may have to wait for the load.
+
+    updater, others = Kind(Updater, "cpu").build(bf16([1.0])), []
+    state = {"w.0": torch.tensor([5.0])}
+    with ThreadPoolExecutor(1) as pool, Spy(build_meanwhile):
+        updater.model.load_state_dict(state)
+    assert masters(updater) == [[5.0]]
+    assert {masters(other.result())[0][0] for other in others} == {1.0}
+
+
+@no_warning
+def test_a_lazy_half_model_gets_its_masters_once_it_has_weights(kind):
+    kind.not_on_xla("a lazy module cannot move there")
+    lazy = kind.build(nn.LazyLinear(3, dtype=torch.bfloat16), "adamw")
+    loss_of(lazy.model, batches(1)[0])
+    twin = nn.Linear(4, 3, dtype=torch.bfloat16)
+    twin.load_state_dict(lazy.model.state_dict())
+    built = kind.build(twin, "adamw")
+    for updater in (lazy, built):
+        run(updater, batches(3))
+    assert masters(lazy) == masters(built)
+    assert_same_weights(lazy.model, twin, atol=0, rtol=0)

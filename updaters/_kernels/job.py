@@ -128,7 +128,12 @@ class Kernels(Protocol):
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one stretch of real memory, in any order of the dimensions."""
-    return _is_plain(tensor) and (
+    return _is_plain(tensor) and fills_memory(tensor)
+
+
+def fills_memory(tensor: Tensor) -> bool:
+    """Whether the strides leave no gaps and no overlaps."""
+    return tensor.layout is strided and (
         tensor.is_contiguous()
         or tensor.is_contiguous(memory_format=torch.channels_last)
         or _in_memory_order(tensor).is_contiguous()

@@ -1,0 +1,1 @@
+"""Small tools that every part uses: scalars, tensors, checks, warnings and contexts."""

@@ -1,0 +1,93 @@
+"""Arithmetic on single values, which may be Python numbers or 0-dim tensors.
+
+A host that runs ahead of its device cannot know the norm or the skip flag, so for it they are tensors. An eager
+host reads them anyway, and goes on with Python numbers, which are a hundred times cheaper. These lines serve both.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Scalar = float | Tensor
+Flag = bool | Tensor
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+SCALAR_MAKERS: dict[str, Callable[[float, torch.device, torch.dtype], Tensor]] = {}
+"""By device type, for devices that need their own way to turn a number into a tensor."""
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for bookkeeping. MPS has no float64, and a TPU only emulates it."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+
+
+def as_tensor(value: Scalar, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Tensor:
+    """A number is filled in on the device, because a copy from the host would wait."""
+    if isinstance(value, Tensor):
+        return (value if value.device == device else value.to(device)).to(dtype, copy=copy)
+    if make := SCALAR_MAKERS.get(device.type):
+        return make(value, device, dtype)
+    number = to_float32(value) if dtype is torch.float32 else value  # torch refuses one that would round to inf.
+    return torch.scalar_tensor(number, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def read(value: Scalar) -> float:
+    """The Python number or bool. For a tensor, the host waits."""
+    return value.cpu().item() if isinstance(value, Tensor) else value
+
+
+def to_float32(value: Scalar) -> Scalar:
+    return value.float() if isinstance(value, Tensor) else ctypes.c_float(value).value
+
+
+def finite(value: Scalar) -> Flag:
+    """`isfinite`, in operators that every device has in float32."""
+    return (value - value) == 0
+
+
+def nonfinite(value: Scalar) -> Flag:
+    return (value - value) != 0
+
+
+def negate(flag: Flag) -> Flag:
+    return ~flag if isinstance(flag, Tensor) else not flag
+
+
+def either(first: Flag, second: Flag) -> Flag:
+    return second if first is False else first if second is False else first | second
+
+
+def where(flag: Flag, yes: Scalar, no: Scalar) -> Scalar:
+    return torch.where(flag, yes, no) if isinstance(flag, Tensor) else yes if flag else no
+
+
+def at_least(value: Scalar, least: Scalar) -> Scalar:
+    """NaN stays NaN."""
+    if isinstance(value, Tensor):
+        return value.clamp(min=least)  # type: ignore[arg-type]
+    return least.clamp(min=value) if isinstance(least, Tensor) else max(value, least)
+
+
+def at_most(value: Scalar, most: float) -> Scalar:
+    return value.clamp(max=most) if isinstance(value, Tensor) else min(value, most)
+
+
+def nonzero(value: Scalar) -> Scalar:
+    """1 in the place of 0, for a divisor."""
+    return where(value == 0, 1.0, value)
+
+
+def is_one(value: Scalar) -> bool:
+    """Whether the value is known to be 1 without reading a tensor."""
+    return not isinstance(value, Tensor) and value == 1
+
+
+def times(first: Scalar, second: Scalar) -> Scalar:
+    return second if is_one(first) else first if is_one(second) else first * second
+
+
+def over(first: Scalar, second: Scalar) -> Scalar:
+    return first if is_one(second) else first / second

@@ -1,0 +1,94 @@
+"""Facts about tensors that several parts need."""
+
+import copy
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor
+
+from .scalars import wide_dtype
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+T = TypeVar("T")
+
+HALF = (torch.float16, torch.bfloat16)
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
+
+
+def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
+    if type(tensor) in PLAIN:
+        return False
+    # The module is slow to import, and no DTensor exists until someone has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, in the same memory. Any other tensor is returned as it is."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def shard_count(tensor: Tensor) -> int:
+    """The number of ranks that a tensor is split over."""
+    count = 1
+    if is_dtensor(tensor):
+        for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
+            count *= 1 if placement.is_replicate() else size
+    return count
+
+
+def safe_norm(tensor: Tensor, order: float) -> Tensor:
+    """The norm, taken in units of the largest element so that no power overflows."""
+    size = tensor.abs()
+    size = size.float() if size.dtype in HALF else size
+    peak = size.max()
+    relative = size / torch.where(peak > 0, peak, 1.0)
+    # NaN and inf come through this sum. They do not come through `max` on XLA.
+    total = relative.sum() if order == math.inf else relative.pow(order).sum()
+    dtype = torch.promote_types(size.dtype, wide_dtype(size.device))
+    norm = peak.to(dtype) if order == math.inf else peak.to(dtype) * total.to(dtype).pow(1 / order)
+    return torch.where(total - total == 0, norm.clamp(max=torch.finfo(dtype).max), total)
+
+
+def copy_like(source: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy of `source` with the device and memory layout of `like`, and by default its dtype too."""
+    if source.layout is not torch.strided:
+        return source.to(like.device, dtype or like.dtype, copy=True)
+    return torch.empty_like(like, dtype=dtype).copy_(source)
+
+
+def for_each(operator: Callable[..., object], targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Call a `torch._foreach_*` operator once for each device and dtype. On a mix, CUDA's can be wrong."""
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        group = groups[target.device, target.dtype, source.device, source.dtype]
+        group[0].append(target)
+        group[1].append(source)
+    for group in groups.values():
+        operator(*group)
+
+
+def map_tensors(fn: Callable[[Tensor], object], value: T) -> T:
+    """A copy of nested tuples, lists and dicts, with `fn` applied to each tensor.
+
+    torch's `tree_map_only` would not enter subclasses of these. Another class joins in with a `_map_tensors` method.
+    """
+    mapped: Any = value
+    if isinstance(value, Tensor):
+        mapped = fn(value)
+    elif isinstance(value, dict):
+        mapped = copy.copy(value)  # Keeps the class, and a defaultdict's factory.
+        for key, item in value.items():
+            mapped[key] = map_tensors(fn, item)
+    elif isinstance(value, list | tuple):
+        items = [map_tensors(fn, item) for item in value]
+        mapped = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    elif hasattr(type(value), "_map_tensors"):
+        mapped = mapped._map_tensors(fn)
+    return mapped

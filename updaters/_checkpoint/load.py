@@ -1,0 +1,226 @@
+"""A load that takes all of a state or none of it.
+
+It checks all that it can first. Then it loads other people's objects, which may still refuse, and can be taken back.
+Only then does it write to anything in place.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .._base.checks import as_tuple, brief, check_count, check_flag
+from .._base.snapshot import Snapshot
+from .._base.tensors import copy_like, is_dtensor
+from .._base.warnings import warn
+from .._followers.schedulers import told_the_count
+from .._weights.eight_bit import has_more_digits
+from .._weights.masters import MasterSlot
+from .damage import check_contents, check_values, count_states, warn_of_nonfinite_moments
+from .optimizer_state import OptimizerLoad
+from .parts import Parts, State
+from .placeholders import drop_placeholders
+
+_VERSIONS = (1, 2)
+
+
+def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int | None) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state={brief(state)} is not a mapping. Pass what state_dict() or torch.load() gave.")
+    check_flag("strict", strict)
+    if num_updates is not None:
+        check_count("num_updates", num_updates, least=0)
+    optimizers, scaler, own = _sections(state)
+    if own is None and num_updates is None and (told_the_count(parts.schedulers) or hasattr(parts.ema, "update")):
+        raise ValueError(
+            "state holds no count of updates, which timm's scheduler and EMA need. Pass num_updates=, for "
+            "example the finished epochs times the updates per epoch."
+        )
+    try:
+        loading = _Load(parts, optimizers, scaler, own, strict)
+        loading.load_what_may_refuse()
+    except Exception as error:
+        reason = str(error) if isinstance(error, ValueError) else repr(error)
+        raise ValueError(
+            f"state does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
+            "optimizer and the updater as in the run that saved it, and make changes after loading."
+        ) from error
+    loading.commit(num_updates)
+
+
+class _Load:
+    def __init__(self, parts: Parts, optimizers: Any, scaler: State | None, own: State | None, strict: bool) -> None:
+        self._parts, self._weights, self._scaler, self._own = parts, parts.weights, scaler, own
+        self._saved = [_merge_twin_keys(dict(each)) for each in as_tuple(optimizers)]
+        if len(self._saved) != len(parts.weights.optimizers):
+            raise ValueError(
+                f"it has {len(self._saved)} optimizer(s), and the updater has {len(parts.weights.optimizers)}"
+            )
+        self._helpers: list[tuple[Any, State]] = []
+        self._mismatches: list[str] = []
+        self._ema = self._moves_schedule = False
+        self._window = copy.copy(parts.accumulator.window)
+        self._window.count = 0
+        self._masters: dict[int, Tensor] = {}
+        self._gradients: dict[int, Tensor] = {}
+        if own is not None:
+            self._check_own(own)
+        if self._mismatches and strict:
+            raise ValueError(f"{self._mismatches[0]}; strict=False loads what both have")
+        check_values({"optimizer": self._saved, "updater": own})
+        if parts.scaler is not None and scaler:
+            copy.copy(parts.scaler).load_state_dict(scaler)
+        pairs = zip(parts.weights.optimizers, self._saved, strict=True)
+        self._loads = [OptimizerLoad(optimizer, saved, parts.weights) for optimizer, saved in pairs]
+        if own is not None:
+            check_contents(own, self._saved)
+        # By slot. In 8-bit state a weight's further digits lie with its moments.
+        self._entries = {parts.weights.by_id[id(x)].weight: entry for each in self._loads for x, entry in each.entries}
+
+    def _check_own(self, own: State) -> None:
+        parts, slots = self._parts, self._weights.slots
+        if own["version"] not in _VERSIONS:
+            raise ValueError(f"its format version is {own['version']!r}, which this release predates; upgrade updaters")
+        self._counts = int(own["num_updates"]), int(own["nonfinite_streak"])
+        if len(own["parameters"]) != len(slots):
+            raise ValueError(f"it has {len(own['parameters'])} parameters, and the optimizer has {len(slots)}")
+        for (_, shape), slot in zip(own["parameters"], slots, strict=True):
+            if list(shape) != list(slot.held.shape):
+                self._weights.name_slots(again=True)
+                raise ValueError(f"{slot.name} has shape {tuple(slot.held.shape)}, and was saved with {tuple(shape)}")
+        for kind, helpers in parts.helpers.items():
+            self._match(kind, helpers, own[kind])
+        self._ema = own["ema"] is not None and parts.ema is not None
+        if (own["ema"] is None) != (parts.ema is None):
+            self._mismatches.append(f"only the {'state' if parts.ema is None else 'updater'} has an ema")
+        elif self._ema and _shapes(own["ema"]) != _shapes(parts.ema.state_dict()):
+            self._ema = False
+            self._mismatches.append("its ema has other tensors than the updater's")
+        if not all(isinstance(each, Tensor) for each in own["running_stats"]):
+            raise ValueError("its running_stats are not tensors")
+        for saved, placeholders, count in zip(self._saved, own["placeholders"], own["state_counts"], strict=True):
+            drop_placeholders(saved, placeholders)
+            if count_states(saved) != count:
+                raise ValueError(
+                    f"it was saved with the optimizer state of {count} parameters, and holds that of "
+                    f"{count_states(saved)}; torch.distributed.checkpoint fills only what the receiving state has, "
+                    "so make one update before loading"
+                )
+        self._masters = self._by_index(own["masters"])
+        if own["window"] is not None:
+            if parts.accumulator.reducer.ranks.many:
+                raise ValueError("it has an open window, which ranks cannot share; call flush() before saving")
+            self._gradients = self._by_index(own["window"]["gradients"])
+            self._window.load_state_dict(own["window"])
+
+    def _match(self, kind: str, helpers: list[Any], entries: list[State]) -> None:
+        """Pair schedulers or transforms with the saved ones of their class, in order."""
+        then, now = [entry["class"] for entry in entries], [type(each).__name__ for each in helpers]
+        if then != now:
+            self._mismatches.append(f"it has the {kind} {then}, and the updater has {now}")
+        left = list(entries)
+        for helper in helpers:
+            at = next((at for at, entry in enumerate(left) if entry["class"] == type(helper).__name__), None)
+            saved = None if at is None else _merge_twin_keys(copy.deepcopy(left.pop(at)["state"]))
+            if type(helper).__module__.startswith("timm.") or saved is None:
+                # As in timm's own script, its schedulers keep the settings that they were built with.
+                self._moves_schedule |= hasattr(helper, "step_update") and repr(saved) != repr(helper.state_dict())
+            else:
+                self._helpers.append((helper, saved))
+
+    def _by_index(self, values: Mapping[str, Tensor]) -> dict[int, Tensor]:
+        for index, value in values.items():
+            held = self._weights.slots[int(index)].held
+            if held.shape != value.shape or is_dtensor(held) != is_dtensor(value):
+                raise ValueError("a master weight or a gradient has another shape or sharding than its parameter")
+        return {int(index): value for index, value in values.items()}
+
+    def load_what_may_refuse(self) -> None:
+        weights = self._weights
+        snapshot, masters = Snapshot(weights.optimizers, values=False), len(weights.masters)
+        before = [(helper, copy.deepcopy(helper.state_dict())) for helper, _ in self._helpers]
+        try:
+            # A layer that had been unfrozen may be frozen again in the new process.
+            weights.give_masters(
+                [
+                    slot.held
+                    for index, slot in enumerate(weights.slots)
+                    if index in self._masters or has_more_digits(self._entries.get(slot.weight, {}))
+                ]
+            )
+            weights.refresh()
+            for helper, saved in self._helpers:
+                helper.load_state_dict(saved)
+            dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
+            exact = {id(x.held) for x, dtype in zip(weights.slots, dtypes, strict=False) if str(x.held.dtype) == dtype}
+            for each in self._loads:
+                each.begin(exact)
+        except BaseException:
+            for helper, saved in before:
+                helper.load_state_dict(saved)
+            snapshot.restore()
+            weights.drop_masters(keep=masters)
+            raise
+
+    def commit(self, num_updates: int | None) -> None:
+        parts, own, slots = self._parts, self._own, self._weights.slots
+        parts.accumulator.reset()
+        parts.accumulator.window = self._window
+        for each in self._loads:
+            each.finish({id(slots[index].held): master for index, master in self._masters.items()})
+        for index, slot in enumerate(slots):
+            if index in self._gradients:
+                slot.grad = copy_like(self._gradients[index], slot.held, slot.gradient_dtype)
+            if isinstance(slot, MasterSlot):
+                entry = self._entries.get(slot.weight, {})
+                slot.load(self._masters.get(index, entry.get("master")), entry.get("extra_bits"))
+        if parts.scaler is not None and self._scaler:
+            parts.scaler.load_state_dict(self._scaler)
+        parts.stats.load_state_dict(own["running_stats"] if own else [])
+        if own and self._ema:
+            ema = parts.ema.state_dict()  # For its `_metadata`, without which some modules refuse to load.
+            ema.update(own["ema"])
+            parts.ema.load_state_dict(ema)
+        followers, monitor = parts.followers, parts.followers.monitor
+        (followers.num_updates, monitor.streak), monitor.stuck = self._counts if own else (0, 0), None
+        if num_updates is not None or self._moves_schedule:
+            followers.set_count(followers.num_updates if num_updates is None else int(num_updates), parts.schedulers)
+        if self._mismatches:
+            warn(f"The state was loaded in part: {'; '.join(self._mismatches)}. What it lacks stays as it was built.")
+        warn_of_nonfinite_moments(self._saved)
+
+
+def _sections(state: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """The states of the optimizers, the scaler and the updater, from any layout that is known."""
+    inner = state.get("optimizer")
+    if isinstance(inner, Mapping) and "updater" in inner:  # timm's CheckpointSaver, given the updater.
+        return _sections(inner)
+    if "param_groups" in state:
+        return state, None, None
+    if inner is None:
+        raise ValueError(
+            f"state has no 'optimizer' among its keys, which begin {list(state)[:3]}. Pass the whole state of an "
+            "updater or an optimizer, or a timm checkpoint."
+        )
+    recipes = state.get("scaler")  # The key in torch's recipe, where others keep a scaler of their data.
+    recipes = recipes if isinstance(recipes, Mapping) and "_growth_tracker" in recipes else None
+    return inner, state.get("grad_scaler") or state.get("amp_scaler") or recipes, state.get("updater")
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, object]:
+    return {key: getattr(value, "shape", None) for key, value in state.items()}
+
+
+def _merge_twin_keys(state: Any) -> Any:
+    """torch.distributed.checkpoint puts the Python values that belong under the key 3 under "3"."""
+    if not isinstance(state, dict):
+        return state
+    merged = copy.copy(state)
+    for key, value in state.items():
+        if isinstance(key, int) and str(key) in state:
+            twin = merged.pop(str(key))
+            merged[key] = {**value, **twin} if isinstance(value, dict) else twin
+        elif key in merged:
+            merged[key] = _merge_twin_keys(value)
+    return merged

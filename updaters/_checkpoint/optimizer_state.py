@@ -1,0 +1,161 @@
+"""Loading one optimizer's state, in either width."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+from .._base.optimizers import is_stock, moment_keys
+from .._base.snapshot import reachable
+from .._base.tensors import copy_like, is_dtensor, local, map_tensors
+from .._kernels.job import BLOCK, same_order
+from .._weights.eight_bit import is_narrow, narrow_state, widen_state
+from .._weights.weights import Weights
+from .damage import MOMENTS
+from .parts import State
+from .placeholders import claim
+
+# How a step is computed is the business of the optimizer in hand, not of the one that was saved.
+_KERNEL_FLAGS = ("fused", "foreach", "capturable")
+
+
+class OptimizerLoad:
+    """`begin` may raise, and a `Snapshot` can take it back. `finish` cannot fail."""
+
+    def __init__(self, optimizer: Optimizer, saved: State, weights: Weights) -> None:
+        self._optimizer, self._saved, self._narrow = optimizer, saved, optimizer in weights.eight_bit
+        # torch's own load would hold the old state and a copy of the new one at once.
+        self._by_tensor = self._narrow or (
+            is_stock(optimizer)
+            and not optimizer._optimizer_load_state_dict_pre_hooks
+            and not optimizer._optimizer_load_state_dict_post_hooks
+        )
+        self._live = {id(each) for each in reachable(getattr(optimizer, "state", None))}
+        self.entries: list[tuple[Tensor, State]] = []
+        """Each of the optimizer's tensors, with its saved state."""
+        if "param_groups" not in saved:  # A wrapper with a layout of its own.
+            return
+        sizes = [[len(group["params"]) for group in x] for x in (saved["param_groups"], optimizer.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"it has parameter groups of sizes {sizes[0]}, and the optimizer has {sizes[1]}")
+        for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for index, tensor in zip(group["params"], current["params"], strict=True):
+                self.entries.append((tensor, saved["state"].get(index) or {}))
+                self._check(index, tensor, self.entries[-1][1])
+
+    def begin(self, exact: set[int]) -> None:
+        """Tensors whose `id` is in `exact` get their state in its saved dtypes."""
+        optimizer, self._exact = self._optimizer, exact
+        if "param_groups" not in self._saved:
+            optimizer.load_state_dict(map_tensors(self._own, self._saved))
+            return
+        live, required = [dict(group) for group in optimizer.param_groups], set(optimizer.defaults)
+        saved = map_tensors(self._own, {**self._saved, "state": {}})
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        if not self._by_tensor:
+            held = dict(zip(indices, (x for group in optimizer.param_groups for x in group["params"]), strict=True))
+            for index, entry in self._saved["state"].items():
+                wide = is_stock(optimizer) and is_narrow(entry)
+                saved["state"][index] = self._widened(entry, held[index]) if wide else map_tensors(self._own, entry)
+        for group, current in zip(saved["param_groups"], live, strict=True):
+            group.update({flag: current[flag] for flag in _KERNEL_FLAGS if flag in current})
+        sources = [dict(saved["state"].get(index) or {}) for index in indices]
+        optimizer.load_state_dict(saved)
+
+        holders = [item for item in reachable(optimizer) if isinstance(item, Optimizer)]
+        for group, current in zip(optimizer.param_groups, live, strict=True):
+            if lacking := sorted(required & current.keys() - group.keys()):
+                raise ValueError(f"it lacks {', '.join(lacking)}, so it is not from a {type(optimizer).__name__}")
+            group.update({key: value for key, value in current.items() if key not in group})
+        for (group, tensor), source, (_, entry) in zip(self._held(), sources, self.entries, strict=True):
+            if self._by_tensor:
+                self._check_complete(group, entry)
+            for state in filter(None, (holder.state.get(tensor) for holder in holders)):
+                _undo_casts(state, source, tensor, group, id(tensor) in exact)
+
+    def finish(self, masters: Mapping[int, Tensor]) -> None:
+        """`masters` are the saved ones, by the `id` of the optimizer's tensors."""
+        optimizer = self._optimizer
+        for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True) if self._by_tensor else ():
+            if self._narrow:
+                entry = {**entry, "master": masters[id(tensor)]} if id(tensor) in masters else entry
+                moments = [x for x in moment_keys(optimizer, group) if entry.get(x) is not None or f"{x}_8bit" in entry]
+                state = narrow_state(entry, tensor, moments) if entry else {}
+            elif is_narrow(entry):
+                state = self._widened(entry, tensor)
+            else:
+                state = {key: self._placed(key, value, tensor, group) for key, value in entry.items()}
+                if type(optimizer) is SGD:
+                    state.pop("step", None)  # Only 8-bit state counts SGD's steps.
+            if state:
+                optimizer.state[tensor] = state
+
+    def _held(self) -> list[tuple[State, Tensor]]:
+        return [(group, tensor) for group in self._optimizer.param_groups for tensor in group["params"]]
+
+    def _check(self, index: int, tensor: Tensor, entry: State) -> None:
+        if not type(self._optimizer).__module__.startswith(("torch.", "timm.")):
+            return
+        for key, value in entry.items():
+            if key.endswith("_8bit") and not is_stock(self._optimizer):
+                raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")
+            if key.removesuffix("_8bit") not in (*MOMENTS, "master", "extra_bits") or not getattr(value, "ndim", 0):
+                continue
+            if value.shape != tensor.shape:
+                shapes = f"{tuple(value.shape)}, and the parameter has {tuple(tensor.shape)}"
+                raise ValueError(f"{key} of parameter {index} has shape {shapes}")
+            if is_dtensor(value) != is_dtensor(tensor):
+                raise ValueError(
+                    f"only one of parameter {index} and its {key} is sharded; torch.distributed.checkpoint "
+                    "converts between the two"
+                )
+            scale_key = key.replace("_8bit", "_scale")
+            if scale_key != key and local(entry[scale_key]).numel() != -(-local(value).numel() // BLOCK):
+                raise ValueError(f"{scale_key} of parameter {index} has the wrong length")
+
+    def _check_complete(self, group: State, entry: State) -> None:
+        if type(self._optimizer) is not SGD and entry.keys() - {"master", "extra_bits", "step"}:
+            for key in ("step", *moment_keys(self._optimizer, group)):
+                if key not in entry and f"{key}_8bit" not in entry:
+                    raise ValueError(f"the state of a parameter lacks {key}")
+        if self._narrow and group.get("amsgrad"):
+            raise ValueError("it was saved with amsgrad, which state_bits=8 cannot go with")
+
+    def _widened(self, entry: State, tensor: Tensor) -> State:
+        return widen_state(entry, tensor, counts_steps=type(self._optimizer) is not SGD)
+
+    def _placed(self, key: str, value: Any, tensor: Tensor, group: State) -> Any:
+        if key == "step":
+            device = tensor.device if group.get("fused") or group.get("capturable") else "cpu"
+            return torch.as_tensor(value).to(device, torch.float32, copy=True)
+        if not isinstance(value, Tensor) or value.shape != tensor.shape:
+            return map_tensors(lambda each: each.to(tensor.device, copy=True), value)
+        dtype = value.dtype if id(tensor) in self._exact else tensor.dtype
+        alike = value.layout is torch.strided and (value.device, value.dtype) == (tensor.device, dtype)
+        if alike and same_order(value, tensor) and (id(value) in self._live or claim(value)):
+            return value
+        return copy_like(value, tensor, dtype)  # The kernels need the parameter's layout.
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        """torch would share memory with the caller's copy."""
+        if id(tensor) in self._live or claim(tensor):
+            return tensor
+        if is_traceable_wrapper_subclass(tensor) and not is_dtensor(tensor):  # It may have no `clone` of its own.
+            return transform_subclass(tensor, lambda _, inner: inner.clone())
+        return tensor.clone()
+
+
+def _undo_casts(state: State, source: State, tensor: Tensor, group: State, exact: bool) -> None:
+    """torch has cast all state to the parameter's dtype and device, whatever it was before."""
+    for key in source.keys() & state.keys():
+        if key == "mu_product" and not group.get("capturable"):  # NAdam reads it on the host.
+            state[key] = source[key].cpu()
+        elif exact and key != "step" and _dtypes(state[key]) != _dtypes(source[key]):
+            state[key] = map_tensors(lambda each: each.to(tensor.device), source[key])
+
+
+def _dtypes(value: object) -> list[torch.dtype]:
+    return [item.dtype for item in reachable(value) if isinstance(item, Tensor)]

@@ -1,0 +1,51 @@
+"""Other code that works inside the backward pass, where it sees gradients before the updater has finished them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from .._base.optimizers import is_torchs_own
+from .._base.warnings import Warner
+from .._weights.weights import Weights
+
+
+class Bystanders:
+    """Compares the weights before and after an updater's first backward pass."""
+
+    def __init__(self, weights: Weights, warner: Warner) -> None:
+        self._weights, self._warner = weights, warner
+        self.looked = False
+        self._kept_in: str | None = None
+
+    @contextmanager
+    def look(self) -> Iterator[None]:
+        weights = [slot.weight for slot in self._weights.slots if slot.weight.requires_grad]
+        versions, attached = [weight._version for weight in weights], _attached_gradients(weights)
+        yield
+        self.looked = True
+        if versions != [weight._version for weight in weights]:
+            self._warner.once(
+                "stepped in backward",
+                "A hook changed the weights inside the backward pass. Gradients there are not yet unscaled, averaged, "
+                "clipped or checked for NaN. Turn off the optimizer's gradient release, or remove the hook.",
+            )
+        if not all(map(is_torchs_own, self._weights.optimizers)):
+            self._kept_in = min((name for name, *_ in _attached_gradients(weights) - attached), default=None)
+
+    def check(self, changes_gradients: bool) -> None:
+        if self._kept_in and changes_gradients:
+            raise RuntimeError(
+                f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "
+                "updater cannot unscale, average or clip them. Use no loss scaler, clip, accum_steps or weight."
+            )
+
+
+def _attached_gradients(weights: list[Tensor]) -> set[tuple[str, int, int]]:
+    """Attributes that are tensors of their parameter's shape, or a batch of such."""
+    return {
+        (name, id(value), value._version)
+        for weight in weights
+        for name, value in vars(weight).items()
+        if isinstance(value, Tensor) and weight.shape in (value.shape, value.shape[1:])
+    }

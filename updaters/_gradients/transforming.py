@@ -1,0 +1,66 @@
+"""Running the transforms of an update."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .._base.checks import brief, check_callable
+from .._base.scalars import Flag, as_tensor, either, nonfinite
+from .._base.tensors import is_dtensor
+from .._ranks.ranks import Ranks
+from .._weights.weights import Weights
+from ..spikes import SkipSpikes
+from ..transforms import Gradients, Transform
+from .update import Update
+
+
+def check_transforms(name: str, transforms: object) -> None:
+    if not isinstance(transforms, list | tuple):
+        raise TypeError(f"{name}={brief(transforms)} is not a sequence. Pass a list, as in [SkipSpikes()].")
+    for index, transform in enumerate(transforms):
+        check_callable(f"{name}[{index}]", transform)
+        if isinstance(transform, type):
+            raise TypeError(f"{name}[{index}] is a class. Pass an instance: {transform.__name__}().")
+
+
+def need_gradients(transforms: Sequence[Transform]) -> bool:
+    """`SkipSpikes` looks at the norm alone, so it costs no pass over the gradients."""
+    return any(type(transform) is not SkipSpikes for transform in transforms)
+
+
+def run_transforms(transforms: Sequence[Transform], update: Update, weights: Weights, ranks: Ranks) -> None:
+    """Run them in order, and bring the update's norm and skip flag up to date."""
+    grads, norm, order = update.grads, update.norm, update.order
+    assert norm is not None
+    if need_gradients(transforms):
+        grads.show()
+
+    def named() -> Iterator[tuple[str, Tensor]]:
+        return ((slot.name, slot.held) for slot in weights.in_model_order() if slot.grad is not None)
+
+    bad = as_tensor(nonfinite(norm), grads.meter.device, torch.bool)
+    veto = _vetoes(transforms, Gradients(grads.narrow(norm), bad, named))
+    if need_gradients(transforms):
+        grads.regroup(weights.slots)
+        pooled = ranks.pool(grads.local_norm(order), order, [veto])
+        norm, votes = ranks.join_stages(pooled.norm, order, *pooled.means)
+        update.norm, veto = grads.meter.to_scalar(norm), votes > 0
+    update.skip_if(veto)
+
+
+def _vetoes(transforms: Sequence[Transform], gradients: Gradients) -> Flag:
+    device = gradients.norm.device
+    veto: Flag = False
+    for transform in transforms:
+        answer = transform(gradients)
+        if isinstance(answer, Tensor) and answer.ndim == 0:
+            veto = either(veto, as_tensor(answer.full_tensor() if is_dtensor(answer) else answer, device, torch.bool))
+        elif type(answer).__name__ in ("bool", "bool_"):  # NumPy's too.
+            veto = either(veto, as_tensor(bool(answer), device, torch.bool))
+        elif answer is not None:
+            raise TypeError(
+                f"The transform {brief(transform)} returned {brief(answer)}. Return None, or a bool or a "
+                "0-dim tensor that says whether to skip the update."
+            )
+    return veto

@@ -1,0 +1,127 @@
+"""Counting what became of the updates, and noticing a run that has stopped making them."""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .._base.scalars import Scalar, finite, read
+from .._base.tensors import local
+from .._base.verdict import Verdict
+from .._base.warnings import Warner
+from .._ranks.ranks import Ranks
+from .._weights.slot import Slot
+from .._weights.weights import Weights
+from ..progress import Incident, NonFiniteError, Report
+from ..scaler import LossScaler
+
+
+@dataclass(slots=True)
+class Evidence:
+    """Small tensors that say where an update went wrong. They stay on the device until someone asks."""
+
+    last_call: int
+    losses: list[tuple[int, Scalar]]
+    """Each call of the window, with the sum of the losses up to it."""
+    norms: list[tuple[list[Slot], Tensor]]
+    culprit: Scalar
+    """The position of a parameter that may be bad on another rank alone, or -1."""
+
+
+class Monitor:
+    def __init__(self, weights: Weights, ranks: Ranks, warner: Warner) -> None:
+        self._weights, self._ranks, self._warner = weights, ranks, warner
+        self._totals = dict.fromkeys(("updates", "skipped", "nonfinite", "clipped"), 0)
+        self._incidents: deque[tuple[str, Evidence]] = deque(maxlen=20)
+        self._recent: deque[str | None] = deque(maxlen=100)  # For each update, why it was skipped.
+        self.streak = 0
+        """Non-finite updates since the last real one."""
+        self.stuck: tuple[int, str, Evidence] | None = None
+        """A streak that reached `max_skips`. Every rank has to raise the error in the same call."""
+
+    def record(self, verdict: Verdict, evidence: Evidence, scaler: LossScaler | None, max_skips: int | None) -> None:
+        """Take in a verdict that has reached the host."""
+        totals, bad = self._totals, bool(verdict.nonfinite or not finite(verdict.norm))
+        totals["skipped" if verdict.skipped else "updates"] += 1
+        totals["nonfinite"] += bad
+        cause = "empty" if verdict.empty else "veto" if not bad else "gradient" if finite(verdict.loss) else "loss"
+        if verdict.skipped or bad:
+            self._incidents.append((cause, evidence))
+        if not verdict.skipped:
+            totals["clipped"] += bool(verdict.clip_norm > verdict.clip_limit)
+            self.streak = 0
+            self._recent.append(None)
+            return
+        dynamic = scaler if scaler and scaler.dynamic else None
+        if not (dynamic and cause == "gradient" and not totals["updates"]):  # The scaler's first search is healthy.
+            self._recent.append(cause)
+            self._warn_of_skips()
+        if verdict.nonfinite:
+            if dynamic and (dynamic.backoff_on_bad_loss or finite(verdict.loss)):
+                self._warn_of_scale(dynamic)
+            self.streak += 1
+            if max_skips is not None and self.streak >= max_skips:
+                self.stuck, self.streak = (self.streak, cause, evidence), 0
+
+    def report(self) -> Report:
+        return Report(**self._totals, incidents=[self._incident(*each) for each in self._incidents])
+
+    def raise_if_stuck(self) -> None:
+        if self.stuck is None:
+            return
+        (streak, cause, evidence), self.stuck = self.stuck, None
+        names = self._affected(evidence)
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        which = ", ".join(names[:5]) + more if names else "parameters on another rank"
+        if cause == "loss":
+            advice = "The loss itself was not finite, so check the data, the forward pass and the learning rate."
+        else:
+            advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
+        weights = (local(weight.detach()).cpu() for weight in self._weights.model.parameters() if not weight.is_meta)
+        if self._ranks.largest(float(any(not each.isfinite().all() for each in weights if each.is_floating_point()))):
+            advice += " But first, the weights are not finite: go back to a checkpoint from before they went bad."
+        error = NonFiniteError(
+            f"{streak} updates in a row were skipped for inf or NaN. In the last one, the gradients of {which} were "
+            f"not finite. {advice}"
+        )
+        error.report = self.report()
+        raise error
+
+    def _incident(self, cause: str, evidence: Evidence) -> Incident:
+        bad_calls = (call for call, total in evidence.losses if not finite(read(total)))
+        names = self._affected(evidence) if cause == "gradient" else []
+        return Incident(cause, next(bad_calls, evidence.last_call), names[0] if names else None)
+
+    def _affected(self, evidence: Evidence) -> list[str]:
+        """The parameters whose gradients were not finite, from the loss backward."""
+        self._weights.name_slots()
+        culprit = read(evidence.culprit)
+        slots = {slot for slot in self._weights.slots if slot.position == culprit}
+        for owners, norms in evidence.norms:
+            slots.update(slot for slot, norm in zip(owners, norms.cpu().tolist(), strict=False) if not finite(norm))
+        return [slot.name for slot in sorted(slots, key=lambda slot: -slot.position)]
+
+    def _warn_of_skips(self) -> None:
+        causes = Counter(filter(None, self._recent))
+        if causes.total() >= 20:
+            self._warner.once(
+                "many skips",
+                f"{causes.total()} of the last {len(self._recent)} updates were skipped, most with the cause "
+                f"{causes.most_common(1)[0][0]!r}. print(updater.report()) shows the calls, and what to check.",
+            )
+
+    def _warn_of_scale(self, scaler: LossScaler) -> None:
+        if "low scale" in self._warner.given or scaler.get_scale() >= min(1, scaler.init_scale):
+            return
+        causes = Counter(cause for cause, _ in self._incidents)
+        if scaler.backoff_on_bad_loss and causes["loss"] >= causes["gradient"]:
+            advice = (
+                "Losses that were not finite drove it there, and no scale helps with those. Find their batches with "
+                "print(updater.report()), or pass scaler_kwargs={'backoff_on_bad_loss': False}."
+            )
+        else:
+            advice = (
+                "Gradients are not finite even without scaling. print(updater.report()) names the parameter to look "
+                "behind. If its values are just large, use bfloat16."
+            )
+        self._warner.once("low scale", f"The loss scale has fallen below 1, where small gradients underflow. {advice}")

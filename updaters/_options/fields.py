@@ -1,0 +1,99 @@
+"""The checks of the updater's fields, which run whenever one is set."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._base.checks import brief, builtin, check_callable, check_choice, check_count, check_flag, check_number
+from .._base.warnings import warn
+from .._followers.ema import check_ema
+from .._followers.schedulers import check_scheduler
+from .._gradients.clipping import MODES
+from .._gradients.transforming import check_transforms
+from ..scaler import LossScaler
+
+FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights", "state_bits", "pipeline_group")
+
+
+def checked(name: str, value: Any, scales: bool) -> Any:
+    """The value to store under this name, on a class that has a loss scaler or not."""
+    if name not in _CHECKS or (value is None and name not in _REQUIRED):
+        return value
+    _CHECKS[name](name, value)
+    if name == "skip_nonfinite" and scales and not value:
+        raise ValueError(
+            "skip_nonfinite=False cannot go with a loss scaler, which finds its scale by overflowing. "
+            "Leave it True, or pass loss_scale=False to create_updater."
+        )
+    if name == "scaler_kwargs" and not scales:
+        raise ValueError(
+            f"scaler_kwargs={brief(value)} was given, but this class has no scaler. Use one whose name ends in "
+            "WithScaler, or create_updater."
+        )
+    return builtin(value)
+
+
+def warn_of_near_miss(name: str, known: Iterable[str]) -> None:
+    for meant in get_close_matches(name, list(known), n=1, cutoff=0.85):
+        warn(f"An updater has no field {name}, so assigning it has no effect. Did you mean {meant}?")
+
+
+def check_scaler_kwargs(name: str, value: object) -> None:
+    known = [field.name for field in fields(LossScaler)]
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name}={brief(value)} is not a mapping. Pass a dict, as in {{'init_scale': 1024}}.")
+    for key in value:
+        if key not in known:
+            raise TypeError(f"{name} has the unknown key {key!r}. Use {', '.join(known)}.")
+
+
+def _check_clip_fn(name: str, value: object) -> None:
+    if not callable(value):
+        check_choice(name, value, MODES)
+
+
+class _UnknownFuse(TypeError, ValueError):
+    """`fuse` takes two types, so either error may be expected."""
+
+
+def _check_fuse(name: str, value: object) -> None:
+    if not isinstance(value, bool) and not (isinstance(value, str) and value in ("kernels", "torch")):
+        raise _UnknownFuse(f"{name}={value!r} is unknown. Pass True, False, 'kernels' or 'torch'.")
+
+
+def _check_state_bits(name: str, value: object) -> None:
+    check_count(name, value)
+    if value not in (8, 32):
+        raise ValueError(f"{name}={value!r} is not supported. Pass 32 or 8.")
+
+
+def _check_group(name: str, value: object) -> None:
+    if not torch.distributed.is_available() or not isinstance(value, torch.distributed.ProcessGroup):
+        raise TypeError(
+            f"{name}={brief(value)} is not a process group of this rank. Pass the one that the stages talk over, "
+            "such as mesh['pp'].get_group()."
+        )
+
+
+_FLAGS = ("create_graph", "skip_nonfinite")
+_REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_bits")
+_CHECKS: dict[str, Callable[[str, Any], None]] = {
+    **dict.fromkeys((*_FLAGS, "after_step_closure", "master_weights"), check_flag),
+    **dict.fromkeys(("accum_steps", "max_skips", "watch_every"), check_count),
+    "clip_fn": _check_clip_fn,
+    "clip_value": partial(check_number, below=None, also=", or None for no clip"),
+    "norm_type": partial(check_number, below=None),
+    "clip_params_fn": check_callable,
+    "scaler_kwargs": check_scaler_kwargs,
+    "reduction": partial(check_choice, choices=("sum", "mean")),
+    "fuse": _check_fuse,
+    "scheduler": check_scheduler,
+    "ema": check_ema,
+    "transforms": check_transforms,
+    "state_bits": _check_state_bits,
+    "pipeline_group": _check_group,
+}

@@ -1,0 +1,1 @@
+"""Agreeing and averaging across ranks: DDP, FSDP2, pipeline stages and XLA replicas."""

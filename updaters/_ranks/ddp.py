@@ -1,0 +1,147 @@
+"""Steering DistributedDataParallel, so that it reduces once per window."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .._base.optimizers import held_tensors
+from .._base.warnings import Warner
+from .._weights.weights import Weights
+from .averaging import all_reduce_mean, average_gradients, sparse_weights
+from .ranks import Ranks, mesh_groups
+from .reducer import Reducer
+
+_ARMED = "_updaters_armed"
+
+
+def note_forward(wrapper: DistributedDataParallel, *_: object) -> None:
+    # DDP decides in the forward pass whether the backward pass will reduce, and has no public record of it.
+    # It stays armed until a backward pass runs, whatever later forward passes decide.
+    if torch.is_grad_enabled():
+        setattr(wrapper, _ARMED, wrapper.require_backward_grad_sync or getattr(wrapper, _ARMED, False))
+
+
+def _disarm(wrapper: DistributedDataParallel) -> None:
+    wrapper.reducer._reset_state()
+    setattr(wrapper, _ARMED, False)
+
+
+def _in_buckets(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that DDP reduces: those that were not frozen when it wrapped the model."""
+    try:
+        return [each for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()]
+    except RuntimeError:  # With a sparse gradient DDP tells only how many. To average one twice does no harm.
+        trained = [each for each in wrapper._module_parameters if each.requires_grad]
+        return trained if len(trained) == wrapper._get_ddp_logging_data()["num_parameter_tensors"] else []
+
+
+class DdpReducer(Reducer):
+    """DDP reduces in a window's last backward pass. Where it did not, the gradients are averaged by hand."""
+
+    def __init__(self, wrappers: list[DistributedDataParallel], device: torch.device) -> None:
+        self._group = wrappers[0].process_group
+        if len({tuple(torch.distributed.get_process_group_ranks(each.process_group)) for each in wrappers}) > 1:
+            raise ValueError(
+                "model holds DistributedDataParallel modules on different process groups. Give each its own "
+                "optimizer and updater."
+            )
+        weights = [weight for wrapper in wrappers for weight in wrapper.parameters()]
+        super().__init__(Ranks(mesh_groups(weights, [self._group]), device))
+        self._wrappers = wrappers
+        self._weights = [
+            weight
+            for wrapper in wrappers
+            for name, weight in wrapper.module.named_parameters()
+            if name not in wrapper.parameters_to_ignore
+        ]
+        sparse = {id(weight) for wrapper in wrappers for weight in sparse_weights(wrapper) if weight.requires_grad}
+        if torch.distributed.get_backend(self._group) == "nccl" and sparse.intersection(map(id, self._weights)):
+            raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
+        reduced = {id(weight) for wrapper in wrappers for weight in _in_buckets(wrapper)}
+        self._frozen = [weight for weight in self._weights if id(weight) not in reduced]
+        self._local = False  # Whether the window holds gradients that no reduction has reached.
+        self._last = self._first = True
+        self._muted = 0
+
+    def check_optimizers(self, optimizers: Sequence[Optimizer], warner: Warner) -> None:
+        super().check_optimizers(optimizers, warner)
+        inside = {id(weight) for wrapper in self._wrappers for weight in wrapper.parameters()}
+        if self.ranks.many and any(each.requires_grad and id(each) not in inside for each in held_tensors(optimizers)):
+            warner.once(
+                "ranks disagree",
+                "The optimizer trains parameters outside DistributedDataParallel. Nothing averages their gradients, "
+                "so they will differ between ranks. Unless you mean that, put them in the module that DDP wraps.",
+            )
+
+    def check_backward(self, weighted: bool, ends: bool) -> None:
+        configs = (wrapper._join_config for wrapper in self._wrappers)
+        if self.ranks.many and any(each.enable and not each.throw_on_early_termination for each in configs):
+            raise RuntimeError(
+                "DDP's join() does not stand in for the updater's collectives, so the ranks would hang. Give "
+                "every rank the same number of batches, and pass weight=0 for those that only fill up."
+            )
+
+    def will_reduce(self) -> bool:
+        return any(getattr(wrapper, _ARMED, True) for wrapper in self._wrappers)
+
+    def after_backward(self, widened: bool) -> None:
+        reduced = all(getattr(wrapper, _ARMED, False) for wrapper in self._wrappers)
+        # DDP reduces what is in the model's `.grad`, which includes earlier passes unless they were widened.
+        self._local = not reduced or (widened and self._local)
+        self._first = False
+        if widened:
+            self._forget_used()
+        for wrapper in self._wrappers:
+            if hasattr(wrapper, _ARMED):
+                setattr(wrapper, _ARMED, False)
+
+    def prepare(self, last: bool, widened: bool) -> None:
+        self._last = last and not (widened and self._local)
+        self._steer()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self._muted += 1
+        self._steer()
+        try:
+            yield
+        finally:
+            self._muted -= 1
+            self._steer()
+
+    def owes_average(self) -> bool:
+        return self.ranks.many and bool(self._unreduced())
+
+    def average(self, weights: Weights) -> None:
+        slots = weights.among(self._unreduced())
+        average_gradients(weights, slots, partial(all_reduce_mean, group=self._group), Tensor.tolist)
+        for wrapper in self._wrappers:
+            wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
+
+    def reset(self, failed: bool) -> None:
+        for wrapper in self._wrappers if failed else ():
+            _disarm(wrapper)
+        self._forget_used()
+        self._local = False
+
+    def _unreduced(self) -> list[Tensor]:
+        return [weight for weight in (self._weights if self._local else self._frozen) if weight.requires_grad]
+
+    def _forget_used(self) -> None:
+        """DDP remembers the parameters used since its last reduction, and would demand their gradients."""
+        for wrapper in self._wrappers:
+            if self._local and wrapper.find_unused_parameters and not wrapper.static_graph:
+                _disarm(wrapper)
+
+    def _steer(self) -> None:
+        for wrapper in self._wrappers:
+            if note_forward not in wrapper._forward_hooks.values():
+                wrapper.register_forward_hook(note_forward)
+            # With `static_graph`, DDP learns the graph from a first backward pass that must reduce.
+            learning = self._first and wrapper.static_graph
+            wrapper.require_backward_grad_sync = learning or (self._last and not self._muted)

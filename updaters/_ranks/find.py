@@ -1,0 +1,35 @@
+"""Telling from a model which ranks train it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .._base.optimizers import held_tensors
+from .ddp import DdpReducer
+from .fsdp import FsdpReducer, sharded_modules
+from .ranks import Ranks, mesh_groups
+from .reducer import Reducer
+
+_REFUSED = {
+    "FullyShardedDataParallel": "Use FSDP2 (torch.distributed.fsdp.fully_shard).",
+    "XlaFullyShardedDataParallel": "Use SPMD (torch_xla.distributed.spmd).",
+}
+
+
+def find_reducer(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> Reducer:
+    """For the ranks that the model's wrappers and the sharded parameters span."""
+    for kind in {kind.__name__ for module in model.modules() for kind in type(module).__mro__} & _REFUSED.keys():
+        raise TypeError(
+            f"model is wrapped in {kind}, whose shards look like whole tensors, so the norm and the skip "
+            f"decision would differ between ranks. {_REFUSED[kind]}"
+        )
+    if wrappers := [module for module in model.modules() if isinstance(module, DistributedDataParallel)]:
+        return DdpReducer(wrappers, device)
+    ranks, sharded = (
+        Ranks(mesh_groups([*model.parameters(), *held_tensors(optimizers)], []), device),
+        sharded_modules(model),
+    )
+    return FsdpReducer(ranks, sharded) if sharded else Reducer(ranks)

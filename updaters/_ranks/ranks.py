@@ -1,0 +1,90 @@
+"""How the ranks that train one model agree on numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._base.scalars import Scalar, as_tensor, wide_dtype
+from .._base.tensors import is_dtensor, safe_norm
+
+
+class Pooled(NamedTuple):
+    norm: Scalar
+    means: list[Scalar]
+    peaks: list[Scalar]
+
+
+class Ranks:
+    """The ranks of some process groups, or one rank alone. With `many`, each method is one collective.
+
+    Every agreed number is a mean or a maximum over the ranks, so ranks that hold the same data change nothing.
+    """
+
+    def __init__(self, groups: Sequence["dist.ProcessGroup"], device: torch.device) -> None:
+        self._groups = [group for group in groups if dist.get_world_size(group) > 1]
+        self._device = device
+        self.count = math.prod(map(dist.get_world_size, self._groups))
+        self.stages: Ranks | None = None
+        """This rank and its peers in the other stages of a pipeline."""
+
+    @property
+    def many(self) -> bool:
+        return self.count > 1
+
+    def gather(self, row: Tensor) -> Tensor:
+        """Every rank's row, stacked."""
+        rows = row.unsqueeze(0)
+        for group in self._groups:
+            parts = rows.new_empty(dist.get_world_size(group), *rows.shape)
+            dist.all_gather(list(parts.unbind()), rows, group=group)
+            rows = parts.flatten(0, 1)
+        return rows
+
+    def largest(self, value: Scalar) -> Scalar:
+        return self._gather_scalars([value]).max() if self.many else value
+
+    def pool(self, norm: Scalar, order: float, means: Sequence[Scalar] = (), peaks: Sequence[Scalar] = ()) -> Pooled:
+        """The power mean of the ranks' norms, the mean of each of `means`, and the maximum of each of `peaks`."""
+        if not self.many:
+            return Pooled(norm, list(means), list(peaks))
+        norms, averaged, maximised = self._gather_scalars([norm, *means, *peaks]).split([1, len(means), len(peaks)], 1)
+        return Pooled(
+            safe_norm(norms, order) / self.count ** (1 / order),
+            list(averaged.mean(0).unbind()) if means else [],
+            list(maximised.amax(0).unbind()) if peaks else [],
+        )
+
+    def join_stages(self, norm: Scalar, order: float, value: Scalar = 0.0) -> tuple[Scalar, Scalar]:
+        """The norm of all stages of a pipeline together, and the mean of their `value`."""
+        if self.stages is None:
+            return norm, value
+        pooled = self.stages.pool(norm, order, [value])
+        return pooled.norm * self.stages.count ** (1 / order), pooled.means[0]
+
+    def has_unseen_ranks(self) -> bool:
+        """Whether this job has other ranks, of which the model shows no sign."""
+        alone = not self.many and self.stages is None
+        return alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+    def _gather_scalars(self, values: Sequence[Scalar]) -> Tensor:
+        return self.gather(torch.stack([as_tensor(each, self._device, wide_dtype(self._device)) for each in values]))
+
+
+def mesh_groups(tensors: Sequence[Tensor], groups: Sequence["dist.ProcessGroup"]) -> list["dist.ProcessGroup"]:
+    """`groups`, and as few more as it takes to span the meshes of these tensors."""
+    meshes = list(dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor)))
+    meshes.sort(key=lambda mesh: -mesh.size())
+    if meshes and meshes[0].size() == dist.get_world_size():
+        return [dist.distributed_c10d._get_default_group()]
+    groups = list(groups)
+    reached = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+    for mesh in meshes:
+        groups += [each for each in mesh.get_all_groups() if not reached >= set(dist.get_process_group_ranks(each))]
+        reached.update(mesh.mesh.flatten().tolist())
+    if len(groups) > 1 and math.prod(map(dist.get_world_size, groups)) == dist.get_world_size():
+        return [dist.distributed_c10d._get_default_group()]
+    return groups

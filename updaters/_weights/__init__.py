@@ -1,0 +1,1 @@
+"""Which tensors are trained, and where their precise values are."""

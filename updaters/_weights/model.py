@@ -1,0 +1,104 @@
+"""The model as the user gave it: whether it belongs to the optimizer, where it runs, and a look inside it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.checks import as_tuple, brief
+from .._base.optimizers import held_tensors
+from .._base.tensors import is_dtensor
+from .eight_bit import has_eight_bits
+from .masters import is_master
+
+Model = nn.Module | Sequence[nn.Module] | None
+Place = tuple[dict[str, Tensor], str]
+"""A module's table of parameters or of buffers, and a name in it."""
+
+
+def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tuple[nn.Module, tuple[Optimizer, ...]]:
+    """Check that the two belong together. Returns the model as one module, and the optimizers as a tuple."""
+    modules, optimizers = as_tuple(model), as_tuple(optimizer)
+    if not all(isinstance(each, nn.Module) for each in modules):
+        raise TypeError(
+            f"model={brief(model)} is not a torch.nn.Module, a list of them or None. "
+            "Pass the model, then the optimizer."
+        )
+    if not optimizers or not all(_is_optimizer(each) for each in optimizers):
+        raise TypeError(
+            f"optimizer={brief(optimizer)} is not an optimizer. Pass a torch.optim.Optimizer, or a list of them."
+        )
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ValueError("optimizer lists the same optimizer twice. Pass each one once.")
+    module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), held_tensors(optimizers)
+    if not held:
+        raise ValueError("optimizer has no parameters. Build it from model.parameters().")
+    if any(map(is_master, held)) or any(map(has_eight_bits, optimizers)):
+        raise ValueError(
+            "optimizer already holds the master weights or the 8-bit state of another updater, and an optimizer has "
+            "one updater. Keep using that one, or build a new optimizer."
+        )
+    if trains_none_of(module, held):
+        raise ValueError(
+            "optimizer holds none of the model's parameters. Build it after moving or sharding the model, "
+            "and pass as model the module that holds what it trains, or None if no module does."
+        )
+    return module, optimizers
+
+
+def trains_none_of(model: nn.Module, tensors: Sequence[Tensor]) -> bool:
+    """Whether the model has something to train, and none of it is among these tensors."""
+    weights = list(model.parameters())
+    return any(weight.requires_grad for weight in weights) and set(map(id, weights)).isdisjoint(map(id, tensors))
+
+
+def _is_optimizer(candidate: object) -> bool:
+    # Some published wrappers, such as schedulefree's, do not inherit from Optimizer.
+    return not isinstance(candidate, type) and all(
+        hasattr(candidate, name) for name in ("param_groups", "step", "state_dict")
+    )
+
+
+def compute_devices(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[torch.device]:
+    """Where the parameters are used, accelerators first. Under FSDP2's CPU offload that is not where they are kept."""
+    others = [weight for weight in model.parameters() if not weight.is_meta]  # Those wait to be loaded from disk.
+    devices = dict.fromkeys(map(_compute_device, [*held_tensors(optimizers), *others]))
+    return sorted(devices, key=lambda device: device.type == "cpu")
+
+
+def _compute_device(weight: Tensor) -> torch.device:
+    if is_dtensor(weight) and weight.device_mesh.device_type != weight.device.type:
+        return torch.empty(0, device=weight.device_mesh.device_type).device
+    return weight.device
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` and DDP."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif "_orig_mod" in dict(model.named_children()):
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def places(model: nn.Module) -> list[Place]:
+    tables: list[dict] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    return [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
+
+
+@contextmanager
+def swapped(stand_ins: Iterable[tuple[Place, Tensor]]) -> Iterator[None]:
+    """Show other tensors in some of a model's places for a while."""
+    swaps = [(table, name, table[name], stand_in) for (table, name), stand_in in stand_ins]
+    try:
+        for table, name, _, stand_in in swaps:
+            table[name] = stand_in
+        yield
+    finally:
+        for table, name, original, stand_in in swaps:
+            if table[name] is stand_in:
+                table[name] = original
