@@ -152,7 +152,7 @@ def on_ranks_one_shard(which):
     updater = which.build(sharded(Weights([0.0, 0.0])), plain_sgd(), max_skips=2)
     assert values(push(updater, [1.0, math.inf]).nonfinite)
     assert values(whole(updater.model.w)[0]) == [0.0, 0.0]
-    with pytest.raises(NonFiniteError, match="w.0"):
+    with pytest.raises(NonFiniteError, match=r"w\.0"):
         push(updater, [1.0, math.inf])
         updater.flush()
     assert updater.scaler is None or updater.scaler.get_scale() == 64.0
