@@ -99,6 +99,8 @@ class OptimizerLoad:
     def _check(self, index: int, tensor: Tensor, entry: State) -> None:
         if not type(self._optimizer).__module__.startswith(("torch.", "timm.")):
             return
+        if is_stock(self._optimizer) and torch.as_tensor(entry.get("step", 0)).numel() != 1:
+            raise ValueError(f"step of parameter {index} is not one number")
         for key, value in entry.items():
             if key.endswith("_8bit") and not is_stock(self._optimizer):
                 raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")

@@ -63,7 +63,8 @@ class MasterSlot(Slot):
     def merge(self, via: Callable[[Tensor], Tensor] = local) -> None:
         half, full, trained = via(self.weight), via(self.held), self.trained
         if self._extra_bits is not None:
-            full, self._extra_bits = join_weight(half, via(self._extra_bits)), None
+            # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
+            full, self._extra_bits = join_weight(half, via(self._extra_bits).clamp(min=-127)), None
         local(self.held).copy_(torch.where(full.to(half.dtype) == half, full, half.float()))
         self.note_agreement()
         self.trained = trained
