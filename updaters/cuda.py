@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ._base.contexts import plain_modes
+from ._base.contexts import PlainModes
 from ._base.scalars import Scalar
 from ._base.tensors import is_dtensor, map_tensors
 from ._base.verdict import FetchedVerdict, Later, Verdict
@@ -64,7 +64,7 @@ class UpdaterCuda(Updater):
                 "An updater cannot be captured in a CUDA graph, since its host decides what follows each update. "
                 "Capture the model alone, with torch.cuda.make_graphed_callables."
             )
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             self._settle()
             # The activations are at their peak now. An EMA that copies or gathers weights waits for the update.
             ema = self._followers.owed_ema

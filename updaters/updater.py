@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._base.checks import brief, check_callable, check_count
-from ._base.contexts import never_compiled, phase, plain_modes, signals_held
+from ._base.contexts import PlainModes, SignalsHeld, never_compiled, phase
 from ._base.optimizers import is_second_order, mean_rate, needs_closure
 from ._base.scalars import Scalar, as_tensor, negate, nonfinite, read
 from ._base.verdict import Later, Verdict
@@ -141,7 +141,7 @@ class Updater:
 
     def _update(self, collect: Callable[[], Update], stepper: Stepper | None = None) -> StepResult:
         """The whole update. Ctrl-C waits for its end, and the window is closed however it ends."""
-        with signals_held(), self._closing_window():
+        with SignalsHeld(), self._closing_window():
             self._catch_up()  # The last update's scheduler and EMA come before this one.
             self._reducer.reshard()
             update = collect()
@@ -213,7 +213,7 @@ class Updater:
             self._weights.refresh()
             if self._accumulator.window.count:
                 result = self._update(self._collect)
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             self._catch_up()
             self._reducer.reshard()
             self._inspector.check_model()
@@ -224,13 +224,13 @@ class Updater:
     @never_compiled
     def reset(self) -> None:
         """Drop the gradients and the open window, and any inf or NaN that it left in BatchNorm's statistics."""
-        with self._closing_window(), plain_modes(self._device):
+        with self._closing_window(), PlainModes(self._device):
             if self.skip_nonfinite:
                 self._stats.repair(self._to_scalar, skipped=False, keep=False)
 
     def report(self) -> Report:
         """What this object has done so far. This may wait for the device."""
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             self._settle()
         return self._monitor.report()
 
@@ -245,7 +245,7 @@ class Updater:
 
     def sync_weights(self) -> None:
         """Carry an edit that was made through the optimizer, such as schedule-free's `eval()`, to the model."""
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             self._reducer.reshard()
             self._merge_model_writes(keep_edits=True)
             write_to_model(self._weights.masters)
@@ -264,14 +264,14 @@ class Updater:
     def num_updates(self, count: int) -> None:
         check_count("num_updates", count, least=0)
         self._check_closed("Assigning num_updates")
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             self._catch_up()
             self._followers.set_count(int(count), self.scheduler)
 
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
         self._accumulator.check_intact()
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             parts = self._parts()
             self._merge_model_writes(keep_edits=True)
             return save(parts, several=isinstance(self.optimizer, list | tuple))
@@ -281,7 +281,7 @@ class Updater:
 
         With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
         """
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             load(self._parts(), state, strict, num_updates)
         self._accumulator.prepare(self.accum_steps)
 
@@ -363,7 +363,7 @@ class Updater:
     @contextmanager
     def _call(self) -> Iterator[None]:
         self._begin_call()
-        with plain_modes(self._device):
+        with PlainModes(self._device):
             yield
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self._monitor.stuck is not None and not self._accumulator.window.count
@@ -474,7 +474,7 @@ class Updater:
         return Meter(self._device, self._to_scalar, self._measure_with_kernels)
 
     def _measure_with_kernels(self, tensors: list[Tensor], order: float) -> Norms:
-        kernels = self._kernels().kernels if tensors[0].device.type == self._device.type else None
+        kernels = self._kernels().kernels if tensors[0].is_cpu == (self._device.type == "cpu") else None
         return (kernels and measure_with(kernels, tensors, order)) or self._measure(tensors, order)
 
     def _kernels(self) -> Found:

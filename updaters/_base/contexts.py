@@ -2,8 +2,9 @@
 
 import _signal  # type: ignore[import-not-found]  # The `signal` module's enums would cost more than a tiny step.
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -24,40 +25,55 @@ def never_compiled(method: F) -> F:
 
 
 def autocast_is_on(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return _has_autocast(device) and torch.is_autocast_enabled(device.type)
 
 
-@contextmanager
-def plain_modes(device: torch.device) -> Iterator[None]:
+@cache
+def _has_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type)
+
+
+class PlainModes:
     """No autograd, no autocast that would round the optimizer's products, and no inference tensors as state."""
-    with (
-        torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
-        torch.autocast(device.type, enabled=False) if autocast_is_on(device) else _NOTHING,
-        torch.no_grad(),
-    ):
-        yield
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._rare: ExitStack | None = None
+
+    def __enter__(self) -> None:
+        self._had_grad = torch.is_grad_enabled()
+        if (autocast := autocast_is_on(self._device)) or torch.is_inference_mode_enabled():
+            self._rare = ExitStack()
+            self._rare.enter_context(torch.inference_mode(False))
+            self._rare.enter_context(torch.autocast(self._device.type, enabled=False) if autocast else _NOTHING)
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._rare is not None:
+            self._rare.close()
+        torch._C._set_grad_enabled(self._had_grad)
 
 
-@contextmanager
-def signals_held() -> Iterator[None]:
+class SignalsHeld:
     """Hold Ctrl-C and a Python handler of SIGTERM until the block ends. A second signal goes through at once."""
-    numbers = (_signal.SIGINT, _signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: handler for number in numbers if callable(handler := _signal.getsignal(number))}
-    held: dict[int, object] = {}
 
-    def hold(number: int, frame: object) -> None:
-        if number in held:
-            handlers[number](number, held.pop(number))
-        else:
-            held[number] = frame
+    def __enter__(self) -> None:
+        self._handlers: dict[int, Callable[[int, object], object]] = {}
+        self._held: dict[int, object] = {}
+        if threading.get_ident() == threading.main_thread().ident:
+            for number in (_signal.SIGINT, _signal.SIGTERM):
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._hold)
 
-    try:
-        for number in handlers:
-            _signal.signal(number, hold)
-        yield
-    finally:
-        for number, handler in handlers.items():
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
             _signal.signal(number, handler)
-        while held:
-            number, frame = held.popitem()
-            handlers[number](number, frame)
+        for number, frame in self._held.items():
+            self._handlers[number](number, frame)
+
+    def _hold(self, number: int, frame: object) -> None:
+        if number in self._held:
+            self._handlers[number](number, self._held.pop(number))
+        else:
+            self._held[number] = frame

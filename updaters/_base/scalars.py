@@ -6,6 +6,7 @@ host reads them anyway, and goes on with Python numbers, which are a hundred tim
 
 import ctypes
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -27,16 +28,23 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 def as_tensor(value: Scalar, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Tensor:
     """A number is filled in on the device, because a copy from the host would wait."""
     if isinstance(value, Tensor):
-        return (value if value.device == device else value.to(device)).to(dtype, copy=copy)
-    if make := SCALAR_MAKERS.get(device.type):
+        value = value if value.device == device else value.to(device)
+        return value.to(dtype, copy=copy) if copy or value.dtype is not dtype else value
+    if make := _maker(device):
         return make(value, device, dtype)
-    number = to_float32(value) if dtype is torch.float32 else value  # torch refuses one that would round to inf.
-    return torch.scalar_tensor(number, dtype=dtype, device=device)  # type: ignore[arg-type]
+    if dtype is torch.float32 and abs(value) > FLOAT32_MAX:
+        value = ctypes.c_float(value).value  # torch refuses a number that would round to inf.
+    return torch.scalar_tensor(value, dtype=dtype, device=device)
+
+
+@cache
+def _maker(device: torch.device) -> Callable[[float, torch.device, torch.dtype], Tensor] | None:
+    return SCALAR_MAKERS.get(device.type)
 
 
 def read(value: Scalar) -> float:
     """The Python number or bool. For a tensor, the host waits."""
-    return value.cpu().item() if isinstance(value, Tensor) else value
+    return (value if value.is_cpu else value.cpu()).item() if isinstance(value, Tensor) else value
 
 
 def to_float32(value: Scalar) -> Scalar:

@@ -1,7 +1,7 @@
 """From losses to one update's gradients: backward, accumulate, reduce, measure."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .scaled import Meter, ScaledGradients
 from .update import Update
 from .window import Window
 
+_NOTHING = nullcontext()
 _BACKWARD_OPTIONS = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
@@ -82,11 +83,11 @@ class Accumulator:
         before = gradient_versions(self.weights.slots)
         self._warn_of_other_hands(len(before))
         try:
-            with ExitStack() as stack, phase("backward"):
-                if not self.bystanders.looked:
-                    stack.enter_context(self.bystanders.look())
-                if widens and lean and not self.reducer.will_reduce():
-                    stack.enter_context(widening_on_arrival(halves))
+            with (
+                phase("backward"),
+                _NOTHING if self.bystanders.looked else self.bystanders.look(),
+                widening_on_arrival(halves) if widens and lean and not self.reducer.will_reduce() else _NOTHING,
+            ):
                 window.backward(loss, share, options)
         except BaseException:
             if self.reducer.ranks.many or before != gradient_versions(self.weights.slots):

@@ -95,18 +95,20 @@ class Window:
 
     def backward(self, loss: Tensor, share: Scalar, options: Mapping[str, Any]) -> None:
         factor = over(times(self.scale, share), self.unit)
-        with torch.enable_grad():
-            if not is_one(factor):
-                loss = loss.float() if loss.dtype in HALF else loss
-                seed, given = as_tensor(factor, loss.device, loss.dtype, copy=True), options.get("gradient")
-                options = {**options, "gradient": seed if given is None else seed * given}
-            loss.backward(**options)
+        if not is_one(factor):
+            if loss.dtype in HALF:
+                with torch.enable_grad():
+                    loss = loss.float()
+            seed, given = as_tensor(factor, loss.device, loss.dtype, copy=True), options.get("gradient")
+            options = {**options, "gradient": seed if given is None else seed * given}
+        loss.backward(**options)
 
     def add(self, loss: Tensor, share: Scalar, call: int) -> None:
         """Count a micro-batch whose backward pass has run."""
         self.dtype = torch.float64 if loss.dtype is torch.float64 else torch.float32
-        # The mean over no tokens is NaN, and must add nothing.
-        part = where(share == 0, 0.0, times(loss.to(self._device, self.dtype, copy=True), share))
+        part: Scalar = loss.to(self._device, self.dtype, copy=True)
+        if not is_one(share):  # The mean over no tokens is NaN, and must add nothing.
+            part = where(share == 0, 0.0, part * share)
         self._losses = self._losses + part if self.count else part
         self._shares = self._shares + share
         self.count += 1

@@ -12,6 +12,7 @@ BLOCK = 32
 """This many elements of an 8-bit moment, in memory order, share one scale."""
 
 DTYPES = (float32, bfloat16, float16)
+_BEYOND_ANY_OFFSET = 2**40
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -161,7 +162,11 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.layout is strided
         and not tensor.is_neg()
         # A storage starts at address 0 on XLA, and where sharding or offloading has freed it.
-        and (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0)
+        and (
+            (at := tensor.data_ptr()) > _BEYOND_ANY_OFFSET
+            or at != tensor.storage_offset() * tensor.itemsize
+            or not tensor.numel()
+        )
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .job import DTYPES, Job, Settings
 
 _PATH = Path(__file__).parent / "csrc" / "libnative.so"
+_CPU = torch.device("cpu")
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 # The structs of native.c. A Job ends with its Settings.
 _ARRAY = struct.Struct("2qP")
@@ -30,7 +31,7 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     if tensors:
         _require_cpu(tensors[0])
     table = [_ARRAY.pack(each.numel(), _DTYPE_CODES[each.dtype], each.data_ptr()) for each in tensors]
-    result = torch.empty(len(table) + 1, dtype=torch.float64, device="cpu")
+    result = torch.empty(len(table) + 1, dtype=torch.float64, device=_CPU)
     if not _library().updaters_norms(
         b"".join(table), len(table), result.data_ptr(), torch.get_num_threads(), instruction_set()
     ):

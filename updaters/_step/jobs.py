@@ -45,14 +45,16 @@ def full_job(
             return None, None
         counter = {"step": torch.zeros((), dtype=torch.float32, device=held.device)} if settings.adam else {}
         state = new = {**state, **counter, **{key: torch.zeros_like(held) for key in moments}}
-    job = Job(settings, slot.weight, grad, state.get("step") if settings.adam else None)
-    job.exp_avg, job.exp_avg_sq, job.max_exp_avg_sq = [*map(state.get, moments), None, None, None][:3]
-    job.master, job.first_step = None if held is slot.weight else held, new is not None
-    if len(moments) == 3 and job.max_exp_avg_sq is None:
-        return None, None
-    if settings.adam and (not held.is_cpu or state["step"].dtype is not torch.float32):
-        place_counter(optimizer, state, held.device)
-        job.step = state["step"]
+    job = Job(settings, slot.weight, grad)
+    if held is not slot.weight:
+        job.master = held
+    if settings.adam:
+        if not held.is_cpu or state["step"].dtype is not torch.float32:
+            place_counter(optimizer, state, held.device)
+        job.step, job.exp_avg, job.exp_avg_sq = state["step"], state["exp_avg"], state["exp_avg_sq"]
+        job.max_exp_avg_sq = state["max_exp_avg_sq"] if len(moments) == 3 else None
+    elif moments:
+        job.exp_avg, job.first_step = state["momentum_buffer"], new is not None
     return (job, new) if _localised(job).fits() else (None, None)
 
 

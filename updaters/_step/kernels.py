@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_stock, moment_keys, step_hooks
+from .._base.optimizers import Hooks, is_stock, moment_keys, step_hooks
 from .._base.scalars import Scalar, as_tensor, wide_dtype
 from .._base.tensors import local
 from .._kernels import reference
@@ -49,7 +49,9 @@ class KernelStepper(Stepper):
         self.optimizer, self.slots, self.moved = optimizer, weights.of(optimizer), False
         self.name = "kernels" if kernels else "plain"
         self._weights, self._kernels, self._device = weights, kernels or reference, device
-        self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
+        self._hooks: Sequence[Hooks] = ([], [])
+        if optimizer in weights.eight_bit:  # No other step could take over, so this one runs the user's hooks.
+            self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
         self.runs_user_code = any(self._hooks)
         self.can_divide = not self.runs_user_code
         self._jobs: dict[Slot, Job] = {}
@@ -98,7 +100,7 @@ class KernelStepper(Stepper):
         self._run(self._hooks[1])
 
     def _make_jobs(self) -> Slot | None:
-        optimizer, by_id = self.optimizer, self._weights.by_id
+        optimizer, by_id, on_cpu = self.optimizer, self._weights.by_id, self._device.type == "cpu"
         make = narrow_job if optimizer in self._weights.eight_bit else full_job
         for group in optimizer.param_groups:
             settings, moments = settings_of(optimizer, group), moment_keys(optimizer, group)
@@ -107,7 +109,7 @@ class KernelStepper(Stepper):
                 if (grad := slot.grad) is None:
                     continue
                 job, new_state = make(optimizer, slot, grad, settings, moments)
-                if job is None or (make is full_job and held.device.type != self._device.type):
+                if job is None or (make is full_job and held.is_cpu != on_cpu):
                     return slot
                 self._jobs[slot] = job
                 if new_state is not None:
@@ -118,16 +120,16 @@ class KernelStepper(Stepper):
         if isinstance(divisor, Tensor):
             divisor = as_tensor(divisor, device, wide_dtype(device))
         skip = None if skip is None else as_tensor(skip, device, torch.bool)
-        for job in () if device.type == self._device.type == "cpu" else jobs:
+        for job in jobs:
             if isinstance(rate := job.settings.lr, Tensor) and rate.device != device:
                 job.settings = replace(job.settings, lr=rate.to(device))
         if empty := [job for job in jobs if not job.weight.numel()]:  # Such a shard still counts its steps.
             reference.step(empty, divisor, skip, 0.0)
             jobs = [job for job in jobs if job.weight.numel()]
-        kernels = self._kernels if device.type == self._device.type else reference
+        kernels = self._kernels if device == self._device or device.type == self._device.type else reference
         kernels.step(jobs, divisor, skip, self._ema_rate)
 
-    def _run(self, hooks: list[Any]) -> None:
+    def _run(self, hooks: Hooks) -> None:
         for hook in hooks:
             hook(self.optimizer, (self.optimizer,), {})
 
