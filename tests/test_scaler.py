@@ -48,6 +48,23 @@ def test_floor_ceiling_hysteresis_and_a_static_scale(scaled_kind):
     assert scales(scaled_kind, [1, 0, 0], init_scale=2.0**30, dynamic=False, growth_interval=1) == [2.0**30] * 3
 
 
+@pytest.mark.parametrize(("backoff", "expected"), [(True, [8, 4, 4, 2, 2, 4]), (False, [8, 8, 16, 8, 8, 16])])
+def test_a_bad_loss_can_leave_the_scale_and_its_growth_alone(scaled_kind, backoff, expected):
+    settings = {"init_scale": 8.0, "growth_interval": 2, "backoff_on_bad_loss": backoff}
+    updater, seen = scaled_kind.build(Weights([0.0]).half(), plain_sgd(0.0), scaler_kwargs=settings), []
+    for gradient in (1.0, math.nan, 1.0, 60000.0, 1.0, 1.0):  # The fourth overflows, and has a finite loss.
+        push(updater, [gradient])
+        seen.append(updater.scaler.get_scale())
+    assert (seen, updater.report().skipped) == (expected, 2)
+
+
+def test_backoff_on_bad_loss_is_not_saved_and_outlives_a_load():
+    scaler = LossScaler(backoff_on_bad_loss=False)
+    assert scaler.state_dict() == LossScaler().state_dict()
+    scaler.load_state_dict(LossScaler().state_dict())
+    assert scaler.backoff_on_bad_loss is False
+
+
 def test_a_scaler_rescues_gradients_that_float16_would_lose(scaled_kind):
     updater = scaled_kind.build(Weights([0.0]).half(), scaler_kwargs={})
     assert values(push(updater, [2.0**-30]).grad_norm) == 2.0**-30
@@ -64,6 +81,7 @@ def test_a_scaler_rescues_gradients_that_float16_would_lose(scaled_kind):
         {"hysteresis": 0},
         {"min_scale": math.nan},
         {"dynamic": "yes"},
+        {"backoff_on_bad_loss": "no"},
     ],
     ids=str,
 )

@@ -1,13 +1,17 @@
 """What an updater says of its run: the report, and the error that ends a hopeless one."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
+
+KEPT_INCIDENTS = 20
 
 _MEANINGS = {
-    "loss": "the loss was not finite. Check that call's batch, then the forward pass and the learning rate.",
-    "gradient": "the loss was finite and a gradient was not. Look between the named parameter and the loss. "
-    "With a loss scaler, a few such overflows are normal.",
-    "veto": "a transform vetoed the update.",
-    "empty": "every micro-batch of the window had a weight of 0.",
+    "loss": "The loss was not finite. Check that call's batch, then the forward pass and the learning rate.",
+    "gradient": "The loss was finite, and a gradient was not. Look at the named parameter's layer and at what\n"
+    "  follows it in the forward pass. With a loss scaler, a few such overflows are normal.",
+    "veto": "A transform vetoed the update.",
+    "empty": "Every micro-batch of the window had a weight of 0.",
 }
 
 
@@ -37,14 +41,26 @@ class Report:
     """The last 20, oldest first."""
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.updates} updates ({self.clipped} clipped), {self.skipped} skipped, {self.nonfinite} not finite"
-        ]
-        if self.incidents:
-            rows = [("call", "cause", "parameter"), *((x.call, x.cause, x.parameter or "") for x in self.incidents)]
-            lines += ["", *(f"{call:>8}  {cause:<8}  {parameter}".rstrip() for call, cause, parameter in rows), ""]
-            lines += [f"{cause}: {_MEANINGS[cause]}" for cause in dict.fromkeys(x.cause for x in self.incidents)]
-        return "\n".join(lines)
+        totals = (
+            f"updates: {self.updates} ({self.clipped} clipped), skipped: {self.skipped}, not finite: {self.nonfinite}"
+        )
+        if not self.incidents:
+            return totals
+        calls = defaultdict(list)
+        for each in self.incidents:
+            calls[each.cause, each.parameter or "-"].append(each.call)
+        heading = "calls" if len(self.incidents) < KEPT_INCIDENTS else f"calls (of the last {KEPT_INCIDENTS} incidents)"
+        rows = [("cause", "parameter", heading), *((*key, _as_ranges(each)) for key, each in calls.items())]
+        width = max(len(parameter) for _, parameter, _ in rows)
+        table = [f"{cause:<8}  {parameter:<{width}}  {where}" for cause, parameter, where in rows]
+        advice = [f"{cause}: {_MEANINGS[cause]}" for cause in dict.fromkeys(cause for cause, _ in calls)]
+        return "\n".join([totals, "", *table, "", *advice])
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """As in "3, 7-12, 40, 41"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
 
 
 class NonFiniteError(FloatingPointError):

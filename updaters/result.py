@@ -16,7 +16,8 @@ class Details(NamedTuple):
     """What `metrics()` has beyond the fields."""
 
     lr: Scalar | None = None
-    names: tuple[str, ...] = ()
+    names: tuple[str | None, ...] = ()
+    """Of the trained parameters. None stands for one that had no gradient."""
     figures: Tensor | None = None
     """A row for each of `_PER_PARAMETER`, and a column for each of `names`."""
 
@@ -54,7 +55,8 @@ class StepResult(_WithDetails):
         metrics = {name: float(read(value)) for name, value in scalars.items() if value is not None}
         if details.figures is not None:
             for kind, row in zip(_PER_PARAMETER, details.figures.cpu().tolist(), strict=True):
-                metrics.update({f"{kind}/{name}": value for name, value in zip(details.names, row, strict=True)})
+                pairs = zip(details.names, row, strict=True)
+                metrics.update({f"{kind}/{name}": value for name, value in pairs if name is not None})
         return metrics
 
     def _map_tensors(self, fn: Callable[[Tensor], object]) -> "StepResult":

@@ -145,7 +145,7 @@ class Updater:
             self._catch_up()  # The last update's scheduler and EMA come before this one.
             self._reducer.reshard()
             update = collect()
-            watch = Watch(update.grads) if self._inspector.is_due(self.watch_every) else None
+            watch = Watch(update.grads, self._weights) if self._inspector.is_due(self.watch_every) else None
             self._inspector.check_update(bool(update.grads.slots))
             self._transform(update)
             self._clip(update)
@@ -154,7 +154,7 @@ class Updater:
             with phase("step"):
                 error = self._step(update, stepper, ema, watch)
             with phase("finish"):
-                figures = watch.figures(self._weights, self._reducer.ranks) if watch else ()
+                figures = watch.figures(self._reducer.ranks) if watch else ()
                 result = self._finish(update, ema, Details(rate, *figures))
             if error is not None:
                 raise error

@@ -61,3 +61,8 @@ def as_tuple(value: T | Sequence[T] | None) -> tuple[T, ...]:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, list | tuple) else (value,)  # type: ignore[return-value]
+
+
+def some_of(names: list[str], most: int) -> str:
+    """The first few names for a message, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

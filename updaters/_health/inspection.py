@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor
 
-from .._base.optimizers import held_tensors
+from .._base.checks import some_of
 from .._base.warnings import Warner
 from .._weights.weights import Weights
 
@@ -14,9 +14,8 @@ _SAVES_MEMORY = re.compile(r"\dbit|fp8|kahan|bitsandbytes", re.IGNORECASE)
 class Inspector:
     def __init__(self, weights: Weights, warner: Warner) -> None:
         self._weights, self._warner = weights, warner
-        held = set(map(id, held_tensors(weights.optimizers)))
         # Strong references, because torch cannot swap a tensor that has a weak one.
-        self._left_out: list[Tensor] = [weight for weight in weights.model.parameters() if id(weight) not in held]
+        self._known: list[Tensor] = list(weights.model.parameters())
         self._windows = 0
 
     def check_masters(self) -> None:
@@ -51,15 +50,13 @@ class Inspector:
 
     def check_model(self) -> None:
         """FSDP2 must have resharded."""
-        known, named = set(map(id, self._left_out)), list(self._weights.model.named_parameters())
-        self._left_out = [weight for _, weight in named if id(weight) in known]
-        known.update(self._weights.by_id)
+        known, named = {*map(id, self._known), *self._weights.by_id}, list(self._weights.model.named_parameters())
+        self._known = [weight for _, weight in named if id(weight) in known]
         if new := [name for name, weight in named if weight.requires_grad and id(weight) not in known]:
-            more = f" and {len(new) - 3} more" if len(new) > 3 else ""
             self._warner.once(
                 "new parameters",
-                f"Nothing trains {', '.join(new[:3])}{more}, which the model got after the updater was built. Change "
-                "the model before you build the optimizer and the updater, or call optimizer.add_param_group().",
+                f"Nothing trains {some_of(new, 3)}, which the model got after the updater was built. Change the "
+                "model before you build the optimizer and the updater, or call optimizer.add_param_group().",
             )
 
     def check_state_keys(self) -> None:

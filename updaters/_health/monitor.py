@@ -3,8 +3,10 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from .._base.checks import some_of
 from .._base.scalars import Scalar, finite, read
 from .._base.tensors import local
 from .._base.verdict import Verdict
@@ -12,7 +14,7 @@ from .._base.warnings import Warner
 from .._ranks.ranks import Ranks
 from .._weights.slot import Slot
 from .._weights.weights import Weights
-from ..progress import Incident, NonFiniteError, Report
+from ..progress import KEPT_INCIDENTS, Incident, NonFiniteError, Report
 from ..scaler import LossScaler
 
 
@@ -32,7 +34,7 @@ class Monitor:
     def __init__(self, weights: Weights, ranks: Ranks, warner: Warner) -> None:
         self._weights, self._ranks, self._warner = weights, ranks, warner
         self._totals = dict.fromkeys(("updates", "skipped", "nonfinite", "clipped"), 0)
-        self._incidents: deque[tuple[str, Evidence]] = deque(maxlen=20)
+        self._incidents: deque[tuple[str, Evidence]] = deque(maxlen=KEPT_INCIDENTS)
         self._recent: deque[str | None] = deque(maxlen=100)  # For each update, why it was skipped.
         self.streak = 0
         """Non-finite updates since the last real one."""
@@ -52,16 +54,17 @@ class Monitor:
             self.streak = 0
             self._recent.append(None)
             return
-        dynamic = scaler if scaler and scaler.dynamic else None
-        if not (dynamic and cause == "gradient" and not totals["updates"]):  # The scaler's first search is healthy.
-            self._recent.append(cause)
-            self._warn_of_skips()
         if verdict.nonfinite:
-            if dynamic and (dynamic.backoff_on_bad_loss or finite(verdict.loss)):
-                self._warn_of_scale(dynamic)
             self.streak += 1
             if max_skips is not None and self.streak >= max_skips:
                 self.stuck, self.streak = (self.streak, cause, evidence), 0
+        dynamic = scaler if scaler and scaler.dynamic else None
+        if dynamic and verdict.nonfinite and (cause != "loss" or dynamic.backoff_on_bad_loss):
+            self._warn_of_scale(dynamic)
+        # A scaler finds its first scale by overflowing, which is healthy for as long as it can go lower.
+        if not (dynamic and cause == "gradient" and not totals["updates"] and dynamic.get_scale() > dynamic.min_scale):
+            self._recent.append(cause)
+            self._warn_of_skips()
 
     def report(self) -> Report:
         return Report(**self._totals, incidents=[self._incident(*each) for each in self._incidents])
@@ -70,15 +73,12 @@ class Monitor:
         if self.stuck is None:
             return
         (streak, cause, evidence), self.stuck = self.stuck, None
-        names = self._affected(evidence)
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        which = ", ".join(names[:5]) + more if names else "parameters on another rank"
+        which = some_of(self._affected(evidence), 5) or "parameters on another rank"
         if cause == "loss":
             advice = "The loss itself was not finite, so check the data, the forward pass and the learning rate."
         else:
             advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
-        weights = (local(weight.detach()).cpu() for weight in self._weights.model.parameters() if not weight.is_meta)
-        if self._ranks.largest(float(any(not each.isfinite().all() for each in weights if each.is_floating_point()))):
+        if self._ranks.largest(float(any(map(_has_nonfinite, self._weights.model.parameters())))):
             advice += " But first, the weights are not finite: go back to a checkpoint from before they went bad."
         error = NonFiniteError(
             f"{streak} updates in a row were skipped for inf or NaN. In the last one, the gradients of {which} were "
@@ -113,15 +113,22 @@ class Monitor:
     def _warn_of_scale(self, scaler: LossScaler) -> None:
         if "low scale" in self._warner.given or scaler.get_scale() >= min(1, scaler.init_scale):
             return
-        causes = Counter(cause for cause, _ in self._incidents)
-        if scaler.backoff_on_bad_loss and causes["loss"] >= causes["gradient"]:
+        causes = [cause for cause, _ in self._incidents]
+        if scaler.backoff_on_bad_loss and (causes[-1] == "loss" or causes.count("loss") > causes.count("gradient")):
             advice = (
                 "Losses that were not finite drove it there, and no scale helps with those. Find their batches with "
                 "print(updater.report()), or pass scaler_kwargs={'backoff_on_bad_loss': False}."
             )
         else:
             advice = (
-                "Gradients are not finite even without scaling. print(updater.report()) names the parameter to look "
-                "behind. If its values are just large, use bfloat16."
+                "Gradients are not finite even without scaling. print(updater.report()) names the parameter next to "
+                "the fault. If its gradient is only too large for float16, use bfloat16."
             )
         self._warner.once("low scale", f"The loss scale has fallen below 1, where small gradients underflow. {advice}")
+
+
+def _has_nonfinite(weight: Tensor) -> bool:
+    """Quantised weights are passed over, since few operators work on them."""
+    values = local(weight.detach())
+    plain = type(values) is Tensor and values.layout is torch.strided and values.itemsize > 1 and not values.is_meta
+    return plain and not values.cpu().isfinite().all()

@@ -44,6 +44,17 @@ class EightBitSlot(Slot):
             return torch.where(state["master"].to(weight.dtype) == weight, state["master"], weight.float())
         return join_weight(weight, state["extra_bits"]) if "extra_bits" in state else weight
 
+    def precise_copy(self) -> Tensor:
+        precise = self.precise()
+        return local(precise).to(torch.float32, copy=precise is self.weight)
+
+    def subtract_precise_from(self, copy: Tensor) -> None:
+        if (bits := self.optimizer.state.get(self.weight, {}).get("extra_bits")) is None:
+            super().subtract_precise_from(copy)
+            return
+        for target, half, extra in _pieces(copy, self.weight.detach(), _laid_out(bits, self.weight, torch.int8)):
+            target.sub_(decode_weight(half, extra))
+
     def show_gradient(self) -> None:
         if self.weight.dtype is torch.float16:
             raise ValueError(FLOAT16_GRADIENTS)

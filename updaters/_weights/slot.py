@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._base.tensors import for_each, is_dtensor
+from .._base.tensors import for_each, is_dtensor, local
 
 
 class HasGrad(Protocol):
@@ -52,6 +52,14 @@ class Slot:
     def precise(self) -> Tensor:
         """The weight with all the digits that are kept of it. Do not write to it."""
         return self.held
+
+    def precise_copy(self) -> Tensor:
+        """A copy of this rank's part of `precise()`."""
+        return local(self.held).clone()
+
+    def subtract_precise_from(self, copy: Tensor) -> None:
+        """Turn an earlier `precise_copy()` into its difference from the weight as it is now."""
+        copy.sub_(local(self.precise()))
 
     def show_gradient(self) -> None:
         """Make `held.grad` the window's gradient, for the user's code. It has been widened and unscaled."""
