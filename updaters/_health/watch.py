@@ -66,12 +66,12 @@ class Watch:
 
     def _norms(self, tensors: BySlot) -> BySlot:
         """Of a shard, the norm is scaled so that its root mean square over the ranks is the whole tensor's."""
-        groups: dict[object, BySlot] = defaultdict(dict)
+        groups: dict[tuple[torch.device, torch.dtype, int], BySlot] = defaultdict(dict)
         for slot, tensor in tensors.items():
             if tensor.numel():
                 groups[tensor.device, tensor.dtype, shard_count(slot.weight)][slot] = tensor
         norms: BySlot = {}
-        for (*_, shards), group in groups.items():
+        for (_, _, shards), group in groups.items():
             each = self._on_device(times(self._measure_each(list(group.values())), shards**0.5))
             norms.update(zip(group, each, strict=False))
         return norms
