@@ -1,0 +1,40 @@
+"""`python broken.py FAULT` runs the self-test on a native kernel with that fault, in float32.
+
+It needs a process of its own, since a process checks its kernels only once.
+"""
+
+import dataclasses
+import os
+import sys
+
+from updaters.__main__ import main
+from updaters._kernels import native
+from updaters._selftest.cases import PRECISIONS
+
+step = native.step
+
+
+def with_rate(job, factor):
+    return dataclasses.replace(job, settings=dataclasses.replace(job.settings, lr=job.settings.lr * factor))
+
+
+def always(jobs, *rest):
+    step([with_rate(job, 1.5) for job in jobs], *rest)
+
+
+def on_matrices(jobs, *rest):
+    """The check at first use has vectors only, so it misses this."""
+    step([with_rate(job, 1.002) if job.weight.dim() == 2 else job for job in jobs], *rest)
+
+
+def on_rank_1(jobs, *rest):
+    (on_matrices if os.environ["RANK"] == "1" else step)(jobs, *rest)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "absent":
+        native.load = lambda: False
+    else:
+        native.step = globals()[sys.argv[1]]
+    PRECISIONS[:] = [each for each in PRECISIONS if each.name == "fp32"]
+    sys.exit(main(["check", "--device", "cpu"]))

@@ -1,0 +1,161 @@
+"""`python -m updaters check` passes on a healthy library, and fails on a broken one."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from reports import cases_that_are, every, rows
+
+from helpers import QUICK_COMPILES
+from programs import python, started
+from updaters import LossScaler, Updater
+from updaters.__main__ import main
+from updaters._selftest import check
+
+BROKEN = Path(__file__).parent / "broken.py"
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
+# With None in sys.modules, an import raises as if the package were not installed.
+WITH_TORCH_ALONE = """
+import runpy, sys
+sys.modules.update(numpy=None, timm=None, triton=None)
+runpy.run_module("updaters", run_name="__main__")
+"""
+# Compiling takes most of the time on XLA. This precision has both a scaler and masters.
+IN_ONE_PRECISION = """
+import runpy
+from updaters._selftest.cases import PRECISIONS
+PRECISIONS[:] = [each for each in PRECISIONS if each.name == "fp16-true"]
+runpy.run_module("updaters", run_name="__main__")
+"""
+
+
+def failing(*arguments):
+    with started(*arguments) as process:
+        out, err = process.communicate(timeout=240)
+    assert (process.returncode, "**FAILED**" in out) == (1, True), out + err[-4000:]
+    return out
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Checks some precisions in this process, and returns the exit status and the output."""
+
+    def run(*names):
+        monkeypatch.setattr(check, "PRECISIONS", [each for each in check.PRECISIONS if each.name in names])
+        return main(["check", "--device", "cpu"]), capsys.readouterr().out
+
+    return run
+
+
+def test_it_passes_with_torch_alone():
+    out = python("-c", WITH_TORCH_ALONE, "check", "--device", "cpu")
+    assert cases_that_are("right", out) == every()
+    assert f"torch {torch.__version__}" in out and "**Passed**: 20 right" in out
+    assert all(float(row["ms"]) > 0 and float(row["recipe's ms"]) > 0 for row in rows(out).values())
+
+
+def test_it_passes_under_torchrun_and_prints_one_table():
+    out = python(*TORCHRUN, "-m", "updaters", "check", "--device", "cpu")
+    assert cases_that_are("right", out) == every()
+    assert "Ranks: 2" in out
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_passes_on_a_gpu():
+    assert cases_that_are("right", python("-m", "updaters", "check", "--device", "cuda")) >= every(["fp32"])
+
+
+@pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
+def test_it_passes_on_xla_and_says_what_cannot_run():
+    out = python("-c", IN_ONE_PRECISION, "check", "--device", "xla", PJRT_DEVICE="CPU", XLA_FLAGS=QUICK_COMPILES)
+    assert cases_that_are("right", out) == {("fp16-true", "plain")}
+    assert cases_that_are("cannot run", out) == every(["fp16-true"], ["torch", "kernels", "8-bit"])
+    assert rows(out)["fp16-true", "plain"]["host reads"].isdigit()
+
+
+def test_a_kernel_that_the_updater_rejects_fails_it():
+    out = failing(BROKEN, "always")
+    assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels", "8-bit"])
+    assert "reference" in out
+
+
+def test_a_kernel_that_is_wrong_by_a_fifth_of_a_percent_fails_it():
+    out = failing(BROKEN, "on_matrices")
+    assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels"])
+    assert float(re.search(r"the error of heads.0.weight is (\S+),", out)[1]) == pytest.approx(2e-3, rel=0.2)
+
+
+def test_a_fault_on_another_rank_fails_it():
+    out = failing(*TORCHRUN, BROKEN, "on_rank_1")
+    assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels"])
+    assert "Rank 1: " in out
+
+
+def test_a_scaler_that_backs_off_wrongly_fails_it(monkeypatch, run_here):
+    build = LossScaler.__init__
+    monkeypatch.setattr(LossScaler, "__init__", lambda self, **kwargs: build(self, **kwargs | {"backoff_factor": 0.25}))
+    status, out = run_here("bf16-mixed", "fp16-mixed")
+    assert (status, cases_that_are("WRONG", out)) == (1, every(["fp16-mixed"]))
+    assert "the loss scales were" in out
+
+
+def test_a_scaler_that_forgets_its_state_fails_it(monkeypatch, run_here):
+    save = LossScaler.state_dict
+    monkeypatch.setattr(LossScaler, "state_dict", lambda self: {**save(self), "_growth_tracker": 0})
+    status, out = run_here("fp16-true")
+    assert (status, cases_that_are("WRONG", out)) == (1, every(["fp16-true"]))
+    assert "the loss scales were" in out
+
+
+@pytest.mark.parametrize(
+    ("fields", "precision", "reason"),
+    [
+        ({"clip_value": None}, "fp32", "the error of"),
+        ({"scheduler": None}, "fp32", "the error of"),
+        ({"reduction": "sum"}, "fp32", "the gradient norm of window 0"),
+        ({"master_weights": False}, "bf16-true", "the error of"),
+        ({"precision": "fp32"}, "bf16-mixed", "The forward pass ran in torch.float32"),
+        ({"accum_steps": 5}, "fp32", "Window 0 did not end"),
+        ({"max_skips": 1}, "fp32", "It raised NonFiniteError"),
+    ],
+    ids=str,
+)
+def test_an_updater_that_does_something_else_fails_it(monkeypatch, run_here, fields, precision, reason):
+    build = Updater.__init__
+    monkeypatch.setattr(check, "STEPS", ["plain"])
+
+    def build_otherwise(self, model, optimizer, clip_fn, clip_value, **kwargs):
+        build(self, model, optimizer, clip_fn, **{"clip_value": clip_value, **kwargs, **fields})
+
+    monkeypatch.setattr(Updater, "__init__", build_otherwise)
+    status, out = run_here(precision)
+    assert status == 1 and reason in out
+
+
+def test_a_package_without_the_native_kernel_passes():
+    out = python(BROKEN, "absent")
+    assert cases_that_are("right", out) == every(["fp32"], ["plain", "torch", "8-bit"])
+    assert re.search(r"- kernels \(fp32\), cannot run: .* no native kernel", out)
+
+
+def test_a_precision_that_the_device_lacks_passes(monkeypatch, run_here):
+    def linear(*_):
+        raise RuntimeError("not implemented for 'Half'")
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    status, out = run_here("fp16-true")
+    assert (status, cases_that_are("cannot run", out)) == (0, every(["fp16-true"]))
+    assert "not implemented for 'Half'" in out
+
+
+@pytest.mark.parametrize("device", ["abacus", "cuda:99", "meta"])
+def test_a_wrong_device_is_a_usage_error(device, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--device", device])
+    assert f"device={device!r}" in capsys.readouterr().err
+
+
+def test_the_library_does_not_import_it():
+    assert python("-c", "import sys, updaters; print(any('selftest' in name for name in sys.modules))") == "False\n"

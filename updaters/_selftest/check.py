@@ -1,0 +1,106 @@
+"""Running every case on every rank, and printing the table."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from .. import UpdaterWarning
+from . import speed, table
+from .accuracy import WrongResult, weight_error
+from .cases import PRECISIONS, STEPS, Case
+from .machine import Machine
+from .problem import Model
+from .table import Row
+
+
+class CannotRun(Exception):
+    """The device lacks this precision or this kind of step, which is no fault."""
+
+
+def check(machine: Machine) -> bool:
+    """Whether all that can run here is right. Rank 0 prints each row as soon as it is known."""
+
+    def show(text: str) -> None:
+        if machine.rank == 0:
+            print(text, flush=True)
+
+    show(table.heading(machine))
+    rows = []
+    for case in (Case(precision, step) for precision in PRECISIONS for step in STEPS):
+        rows.append(_row(case, machine))
+        show(table.line(rows[-1]))
+    show(table.notes(rows, machine))
+    return not any(row.verdict == table.WRONG for row in rows)
+
+
+def _row(case: Case, machine: Machine) -> Row:
+    """The ranks exchange their verdicts after each stage, so that all of them go on to the next, or none."""
+    row = Row(case)
+    with _stage(row, machine):
+        _require_precision(case, machine)
+        _require_step(case, machine)
+    if row.verdict == table.RIGHT:
+        with _stage(row, machine):
+            row.error = weight_error(case, machine)
+    if row.verdict == table.RIGHT:
+        with _stage(row, machine):
+            row.ours, row.recipe = speed.measure(case, machine)
+    return row
+
+
+@contextmanager
+def _stage(row: Row, machine: Machine) -> Iterator[None]:
+    """Writes into the row what went amiss on any rank. A healthy run gets no warning, so that counts too."""
+    fault = obstacle = ""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UpdaterWarning)
+        try:
+            yield
+        except CannotRun as error:
+            obstacle = str(error)
+        except WrongResult as error:
+            fault = str(error)
+        except Exception as error:
+            fault = f"It raised {type(error).__name__}: {error}"
+    warned = [f"It warned: {each.message}" for each in caught if issubclass(each.category, UpdaterWarning)]
+    for verdict, reason in ((table.CANNOT_RUN, obstacle), (table.WRONG, warned[0] if warned else fault)):
+        if reasons := [(rank, text) for rank, text in enumerate(machine.gather(reason)) if text]:
+            rank, text = reasons[0]
+            row.verdict, row.reason = verdict, f"Rank {rank}: {text}" if rank else text
+
+
+def _require_precision(case: Case, machine: Machine) -> None:
+    """Asks torch alone, so that a fault of the updater cannot pass for a limit of the device."""
+    precision = case.precision
+    try:
+        weight = torch.ones(8, 8).to(machine.device, precision.weights).requires_grad_()
+        with torch.autocast(machine.device.type, precision.forward, enabled=precision.forward != precision.weights):
+            output = torch.nn.functional.linear(weight, weight)
+        output.sum().backward()
+        output.sum().item()
+    except (RuntimeError, TypeError) as error:
+        raise CannotRun(f"torch has no {precision.name} on this device: {error}") from error
+    if output.dtype is not precision.forward:
+        raise CannotRun(f"torch's autocast has no {precision.forward} on this device.")
+
+
+def _require_step(case: Case, machine: Machine) -> None:
+    try:
+        description = _describe_updater(case, machine)
+    except (ValueError, RuntimeError) as error:
+        if case.step not in ("kernels", "8-bit"):
+            raise
+        # fuse="kernels" is refused whether they are absent or wrong. With 8-bit state, wrong ones get a warning.
+        with suppress(ValueError, RuntimeError):
+            _describe_updater(replace(case, step="8-bit"), machine)
+        raise CannotRun(str(error)) from error
+    if case.step == "torch" and "step='torch'" not in description:
+        raise CannotRun("The updater does not use torch's fused step on this device.")
+
+
+def _describe_updater(case: Case, machine: Machine) -> str:
+    model = Model().to(machine.device, case.precision.weights)
+    return repr(case.updater(model, torch.optim.AdamW(model.parameters())))

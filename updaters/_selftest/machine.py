@@ -1,0 +1,130 @@
+"""The device under test, and the other ranks of a `torchrun` job."""
+
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import resolve_device
+
+
+def find_machine(name: str) -> "Machine":
+    device = resolve_device(name)
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if device.type == "meta":
+        raise ValueError("device='meta' holds no values to check. Pass 'auto' for the best device that does.")
+    if device.type == "cpu":
+        return Machine(device, rank, ranks)
+    if device.type == "xla":
+        if ranks > 1:
+            raise ValueError("On XLA the self-test checks one device. Run it without torchrun.")
+        return XlaMachine(device)
+    if ranks > 1:
+        device = resolve_device(f"{device.type}:{os.environ.get('LOCAL_RANK', 0)}")
+    if device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+    return (CudaMachine if device.type == "cuda" else Machine)(device, rank, ranks)
+
+
+@dataclass
+class Machine:
+    """The CPU, or any other eager device."""
+
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+
+    def describe(self) -> str:
+        if self.device.type != "cpu":
+            return str(self.device)
+        instructions = torch.backends.cpu.get_cpu_capability()
+        return f"cpu ({platform.machine()}, {instructions}, {torch.get_num_threads()} thread(s))"
+
+    def runs_on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def wait(self) -> None:
+        """Return when the device has finished its work."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def count_host_reads(self, work: Callable[[], object]) -> int | None:
+        """How often `work()` waits for a value from the device, or None where that cannot be counted."""
+        return None
+
+    @contextmanager
+    def process_group(self) -> Iterator[None]:
+        if self.ranks == 1:
+            yield
+            return
+        # If one rank raises in the middle of a run, the others wait for it until the timeout.
+        dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=timedelta(minutes=3))
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(model) if self.ranks > 1 else model
+
+    def gather(self, text: str) -> list[str]:
+        """Every rank's text. torch's `all_gather_object` would need numpy."""
+        if self.ranks == 1:
+            return [text]
+        size = 2048
+        mine = torch.tensor(list(text.encode()[:size].ljust(size)), dtype=torch.uint8, device=self.device)
+        rows = [torch.empty_like(mine) for _ in range(self.ranks)]
+        dist.all_gather(rows, mine)
+        return [bytes(row.tolist()).decode(errors="ignore").rstrip() for row in rows]
+
+
+class CudaMachine(Machine):
+    def describe(self) -> str:
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        return f"{self.device} ({torch.cuda.get_device_name(self.device)}, {runtime})"
+
+    def count_host_reads(self, work: Callable[[], object]) -> int:
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+
+class XlaMachine(Machine):
+    """torch_xla is imported in each method, because the import patches torch for the whole process."""
+
+    def describe(self) -> str:
+        import torch_xla.runtime
+
+        return f"{self.device} ({torch_xla.runtime.device_type()} runtime, torch_xla {torch_xla.__version__})"
+
+    def runs_on_cpu(self) -> bool:
+        import torch_xla.runtime
+
+        return torch_xla.runtime.device_type() == "CPU"
+
+    def wait(self) -> None:
+        import torch_xla.core.xla_model
+
+        torch_xla.sync()
+        torch_xla.core.xla_model.wait_device_ops()
+
+    def count_host_reads(self, work: Callable[[], object]) -> int:
+        from torch_xla.debug import metrics
+
+        metrics.clear_metrics()
+        work()
+        transfers = metrics.metric_data("TransferFromDeviceTime")
+        return transfers[0] if transfers else 0
