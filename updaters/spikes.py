@@ -41,12 +41,12 @@ class SkipSpikes:
         watching = count < self.warmup
         usable = finite(excess)  # A norm of 0, inf or NaN says nothing about the usual size.
         # In the warm-up, a norm that is very far from the others cancels one of them, and so the majority wins.
-        dissents = usable & watching & (count > 0) & (excess.abs() > limit * max(self.warmup / 2, 1))
+        dissents = usable & watching & (count > 0) & (excess.abs() / limit * 2 > max(self.warmup, 2))
         usable = usable & ~dissents
         move = torch.where(watching, excess, excess.clamp(-limit, limit)) / (count + 1).clamp(max=self.memory)
         count = (count + usable - dissents.float()).clamp(max=max(self.memory, self.warmup))
         self._state = torch.stack([torch.where(usable, mean + move, mean), count])
-        return (excess > limit) & ~watching
+        return (excess - limit > 0) & ~watching  # Comparing with a float would bring float64 into an XLA graph.
 
     def state_dict(self) -> dict[str, float]:
         mean, count = (0.0, 0.0) if self._state is None else self._state.cpu().tolist()

@@ -12,9 +12,10 @@ from ._base.scalars import SCALAR_MAKERS, Scalar, as_tensor, wide_dtype
 from ._base.snapshot import reachable
 from ._base.tensors import local, map_tensors
 from ._base.verdict import FetchedVerdict, Verdict
-from ._followers.deferred import KeptOnDevice, mark_final
 from ._followers.followers import Pending
+from ._followers.xla import KeptOnXla, mark_final
 from ._gradients.norms import Norms, measure_each
+from ._gradients.update import Update
 from ._gradients.window import unread_weight
 from ._kernels.loader import Found
 from ._ranks.reducer import Reducer
@@ -76,6 +77,11 @@ class UpdaterXla(Updater):
     def _stepper(self, optimizer: Optimizer) -> Stepper:
         return UndoingStepper(optimizer, self._weights.of(optimizer), self._followers.undo)
 
+    def _collect(self, pool_loss: bool = False) -> Update:
+        if isinstance(ranks := self._reducer.ranks, XlaRanks):
+            ranks.match_users_layout()
+        return super()._collect(pool_loss)
+
     def _foresee_steps(self) -> list[str]:
         return [UndoingStepper.name] * len(self._optimizers)
 
@@ -92,7 +98,7 @@ class UpdaterXla(Updater):
         if ema is not None and verdict.skipped is not True:
             with undone_if(verdict.skipped, [*ema.ema.state_dict(keep_vars=True).values()], self._followers.undo):
                 ema.take({})
-        pending.verdict = FetchedVerdict(verdict, lambda tensor: KeptOnDevice(mark_final(tensor)))
+        pending.verdict = FetchedVerdict(verdict, lambda tensor: KeptOnXla(mark_final(tensor)))
         self._followers.pending = pending
 
     def _result(
@@ -101,14 +107,20 @@ class UpdaterXla(Updater):
         return mark_final(super()._result(loss, scale, *at_update, details=details))
 
     def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
-        self._deferred.add(fn, KeptOnDevice(args))  # It runs after the next call, and sees the model as that left it.
+        self._deferred.add(fn, KeptOnXla(args))  # It runs after the next call, and sees the model as that left it.
 
     def _begin_call(self) -> None:
         """Deferred calls wait for the end of the call, when the device has its next graph to work on."""
 
     def _end_call(self) -> None:
-        self._cut_graph()
-        self._deferred.run()
+        xla = import_xla()
+        if self._monitor.stuck is not None:  # The error that is about to be raised looks at the weights.
+            xla._XLAC._set_allow_execution(True)
+        if xla._XLAC._get_allow_execution():
+            self._cut_graph()
+            self._deferred.run()
+        else:  # Inside `torch_xla.compile(full_graph=True)`, which launches the graph when its function returns.
+            xla.core.xla_model.add_step_closure(self._deferred.run, (self._deferred.added,))
 
     def _cut_graph(self) -> None:
         cut_xla_graph()

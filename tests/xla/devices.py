@@ -109,6 +109,13 @@ def replica(rank):
     updater.flush()
     assert (counted_together() - before, len(logged)) == (2 * 4, 7)
 
+    updater = PLAIN.build(Weights([0.0, 0.0]), plain_sgd())
+    for pinned in (False, True, False):  # torch.distributed's all-reduce is torch_xla's with `pin_layout=False`.
+        tokens = torch.tensor([1.0 + rank]).to("xla")
+        torch_xla.core.xla_model.all_reduce("sum", [tokens], pin_layout=pinned)
+        updater.apply(updater.model([6.0 * rank] * 2) / tokens[0])
+    assert values(updater.model.w[0]) == pytest.approx([-3.0, -3.0])
+
     with pytest.raises(TypeError, match=r"XlaFullyShardedDataParallel.*SPMD"):
         PLAIN.build(XlaFullyShardedDataParallel(locked(joined.Branched)().to("xla")))
 

@@ -11,23 +11,19 @@ from .._base.verdict import Later
 
 T = TypeVar("T")
 
-_FINAL = "_updaters_final"
-
 
 class KeptOnDevice(Later[T]):
     """Copies that stay where the tensors are, until `get` fetches them to the host."""
 
     def __init__(self, value: T) -> None:
-        super().__init__(map_tensors(lambda each: each if hasattr(each, _FINAL) else each.detach().clone(), value))
+        super().__init__(map_tensors(self._keep, value))
 
     def get(self) -> T:
         return map_tensors(Tensor.cpu, self._value)
 
-
-def mark_final(value: T) -> T:
-    """Spare tensors that nothing will change the copy. On XLA a pending copy can cost an execution."""
-    map_tensors(lambda tensor: setattr(tensor, _FINAL, True), value)
-    return value
+    @staticmethod
+    def _keep(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone()
 
 
 class DeferredCalls:
@@ -35,13 +31,19 @@ class DeferredCalls:
 
     def __init__(self) -> None:
         self._queue: deque[tuple[Callable[..., object], Later[tuple[object, ...]]]] = deque()
+        self.added = 0
+        """How many functions there have been."""
 
     def add(self, fn: Callable[..., object], arguments: Later[tuple[object, ...]]) -> None:
         self._queue.append((fn, arguments))
+        self.added += 1
 
-    def run(self) -> None:
-        """If one raises, those behind it stay for the next run. So do any that are added meanwhile."""
-        for _ in range(len(self._queue)):
-            if self._queue:  # A function may itself have called `flush`.
-                fn, arguments = self._queue.popleft()
-                fn(*arguments.get())
+    def run(self, until: int | None = None) -> None:
+        """Call those that are waiting now, or that were when `added` was `until`.
+
+        If one raises, those behind it stay for the next run.
+        """
+        until = self.added if until is None else until
+        while self.added - len(self._queue) < until:
+            fn, arguments = self._queue.popleft()
+            fn(*arguments.get())

@@ -26,7 +26,7 @@ def take_step(update: Update, steppers: list[Stepper], parts: Parts) -> BaseExce
         stepper.prepare(update)
     divisor, largest = grads.divisor, min(stepper.largest_divisor for stepper in steppers)
     if isinstance(update.clip_norm, Tensor) and largest < float("inf") and not grads.has_float64:
-        update.skip_if(divisor >= largest, nonfinite=True)  # A clip by more than float32 can express.
+        update.skip_if(divisor - largest >= 0, nonfinite=True)  # A clip by more than float32 can express.
     skip = update.skip if isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
         return None

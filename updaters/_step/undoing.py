@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_stock
+from .._base.optimizers import is_stock, is_torchs_own, step_hooks
 from .._base.scalars import Flag, Scalar
-from .._base.snapshot import Snapshot
+from .._base.snapshot import Snapshot, reachable
 from .._base.tensors import local
+from .._gradients.update import Update
 from .._weights.masters import write_to_model
 from .._weights.slot import Slot
+from ..devices import cut_xla_graph
 from .stepper import Stepper
 
 Undo = list[Callable[[], None]]
@@ -32,16 +34,26 @@ def undone_if(skip: Flag | None, changed: object, undo: Undo) -> Iterator[None]:
         undo.append(snapshot.restore_where(skip))
 
 
+def has_hooks(optimizer: Optimizer) -> bool:
+    """Whether it has step hooks, or wraps an optimizer that has."""
+    inner = [optimizer] if is_torchs_own(optimizer) else reachable(optimizer)
+    return any(any(step_hooks(each)) for each in inner if isinstance(each, Optimizer))
+
+
 class UndoingStepper(Stepper):
-    """Always steps, and takes the step back with `torch.where`."""
+    """Always steps, and takes the step back with `torch.where`. Only step hooks make the host read the flag first."""
 
     can_split = False
-    can_skip = True
 
     def __init__(self, optimizer: Optimizer, slots: list[Slot], undo: Undo) -> None:
         super().__init__(optimizer, slots)
         self.runs_user_code = True  # So no gradient's memory is kept, which a graph would have to carry along.
+        self.can_skip = not has_hooks(optimizer)  # What a hook does cannot be taken back.
         self._undo = undo
+
+    def prepare(self, update: Update) -> None:
+        if not self.can_skip and isinstance(update.skip, Tensor):
+            cut_xla_graph()  # Or the forward and backward passes would run for the flag, and again for the step.
 
     def step(self, slots: list[Slot], *, divisor: Scalar, skip: Tensor | None) -> None:
         if skip is not None and not is_stock(self.optimizer):
