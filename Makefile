@@ -38,14 +38,17 @@ test-asan: .venv/has-dev
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/kernels/test_native.py
 
+# Importing bitsandbytes would otherwise ask Hugging Face for a kernel that the benchmark does not use.
 bench: .venv/has-bench
-	$(BIN)/python scripts/benchmark.py $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/python scripts/benchmark.py $(ARGS)
 
 bench-xla: .venv-xla/has-all
 	$(XLA)/python scripts/benchmark.py --device xla $(ARGS)
 
 prove: .venv/has-train .venv/has-lm
 	$(BIN)/python scripts/prove.py nan
+	$(BIN)/python scripts/prove.py small-updates
+	$(BIN)/python scripts/prove.py quality
 	$(BIN)/python scripts/prove.py lm $(ARGS)
 
 .NOTPARALLEL:

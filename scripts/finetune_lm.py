@@ -27,8 +27,12 @@ def finetune(updater: Updater, batches: Iterator[Tensor]) -> list[float]:
 
     def log(result: StepResult | None) -> None:
         if result is not None and not result.accumulated:
-            losses.append(result.loss.item())
+            metrics = result.metrics()
+            losses.append(metrics["loss"])
             print(f"update {len(losses)}  loss {losses[-1]:.4f}")
+            if ratios := [name for name in metrics if name.startswith("update_ratio/")]:  # --updater-watch-every
+                largest = max(ratios, key=metrics.__getitem__)
+                print(f"  largest {largest} {metrics[largest]:.1e}")
 
     for tokens in batches:
         with updater.autocast():

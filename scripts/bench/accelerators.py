@@ -1,14 +1,16 @@
 """What costs time on an accelerator, counted: stalls and launches for CUDA, executions and compiles for XLA."""
 
 import math
+import os
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
-from torch import Tensor
+from torch import Tensor, nn
 
 from updaters import UpdaterCudaWithScaler, create_updater
 from updaters.devices import import_xla
@@ -21,28 +23,54 @@ _CPU = torch.device("cpu")
 _READ = "_local_scalar_dense"  # It launches nothing. Unfused Adam reads its counts, on the host, twice per tensor.
 
 
-def cuda_counts(name: str, hidden_layers: int, followers: bool) -> tuple[int, int]:
-    """Stalls and operators in one update beyond its backward pass, over CPU tensors.
+Loop = Callable[[nn.Module, bool], Callable[[Tensor], None]]
+
+
+class Counts(NamedTuple):
+    stalls: int
+    operators: int
+    """torch's operators and Triton's launches together."""
+    triton_launches: int
+
+
+def cuda_counts(loop: Loop, hidden_layers: int, followers: bool) -> Counts:
+    """Those of one update beyond its backward pass, over CPU tensors.
 
     With `followers`, the loss is logged, and a scheduler and timm's EMA follow each real update.
     """
     workload = tiny_mlp(_CPU, hidden_layers)
     model = workload.model
-    step = (_our_loop if name == "updaters" else _recipe_loop)(model, name.endswith("fused"), followers)
+    step = loop(model, followers)
+    loss = workload.loss(model)
     with Operators() as backward:
-        workload.loss(model).backward()
+        loss.backward()
     model.zero_grad()
-    with Operators(model.parameters()) as seen:
+
+    def so_far() -> Counts:
+        return Counts(seen.stalls, seen.count() - seen.count(_READ), seen.count("triton."))
+
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    with Operators(model.parameters()) as seen, seen.with_triton_launches() if interpreted else nullcontext():
         for _ in range(3):
-            stalls, operators = seen.stalls, seen.count() - seen.count(_READ)
             seen.next_step()
-            step(workload.loss(model))
-    return seen.stalls - stalls, seen.count() - seen.count(_READ) - operators - backward.count()
+            loss = workload.loss(model)
+            before = so_far()
+            step(loss)
+    stalls, operators, launches = (new - old for new, old in zip(so_far(), before, strict=True))
+    return Counts(stalls, operators - backward.count(), launches)
 
 
-def _our_loop(model: Any, fused: bool, followers: bool) -> Callable[[Tensor], None]:
-    optimizer = adamw(model.parameters(), fused)
-    updater = UpdaterCudaWithScaler(model, optimizer, clip_value=CLIP)
+def count_all(loops: dict[str, Loop]) -> dict[str, tuple[Counts, Counts, Counts]]:
+    """With 10 tensors, with followers too, and with 100 tensors."""
+    return {
+        name: (cuda_counts(loop, 4, False), cuda_counts(loop, 4, True), cuda_counts(loop, 49, False))
+        for name, loop in loops.items()
+    }
+
+
+def our_loop(model: nn.Module, followers: bool, **fields: Any) -> Callable[[Tensor], None]:
+    optimizer = adamw(model.parameters(), fused=False)
+    updater = UpdaterCudaWithScaler(model, optimizer, clip_value=CLIP, **fields)
     if followers:
         updater.scheduler, updater.ema = CosineLRScheduler(optimizer, 99, t_in_epochs=False), ModelEmaV3(model)
 
@@ -54,7 +82,7 @@ def _our_loop(model: Any, fused: bool, followers: bool) -> Callable[[Tensor], No
     return step
 
 
-def _recipe_loop(model: Any, fused: bool, followers: bool) -> Callable[[Tensor], None]:
+def recipe_loop(model: nn.Module, followers: bool, fused: bool = False) -> Callable[[Tensor], None]:
     parameters = list(model.parameters())
     # On CUDA torch picks the multi-tensor kernels by itself; over CPU tensors it has to be told.
     optimizer = torch.optim.AdamW(parameters, fused=fused, foreach=not fused)

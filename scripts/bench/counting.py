@@ -3,11 +3,14 @@
 The benchmark reports these counts, and the tests hold the updaters to them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -32,6 +35,22 @@ class Operators(TorchDispatchMode):
 
     def count(self, part: str = "") -> int:
         return sum(part in name for name, _ in self.calls)
+
+    @contextmanager
+    def with_triton_launches(self) -> Iterator[None]:
+        """Record each launch in Triton's interpreter as one operator, and none of the interpreter's own copies."""
+        from triton.runtime.interpreter import GridExecutor
+
+        interpret = GridExecutor.__call__
+
+        def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
+            self.calls.append((f"triton.{executor.fn.__name__}", kwargs))
+            self._sent.update(dict.fromkeys(_tensors(args)))  # The kernel may write any of them.
+            with _disable_current_modes():
+                interpret(executor, *args, **kwargs)
+
+        with patch.object(GridExecutor, "__call__", launch):
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

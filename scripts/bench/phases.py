@@ -8,10 +8,8 @@ import torch
 from .contenders import Maker
 from .workloads import Workload
 
-NAMES = ("masters", "norm", "clip", "step", "finish")
 
-
-def milliseconds(workload: Workload, make: Maker, rounds: int) -> list[float]:
+def milliseconds(workload: Workload, make: Maker, rounds: int) -> dict[str, float]:
     """The median host time of each phase, and of the rest of `apply` beyond its backward pass."""
     contender = make(workload.model)
     for _ in range(2):
@@ -22,8 +20,11 @@ def milliseconds(workload: Workload, make: Maker, rounds: int) -> list[float]:
         with torch.profiler.profile() as profile, torch.profiler.record_function("updater.apply"):
             contender.update(loss)
         events = [each for each in profile.events() if each.name.startswith("updater.") and each.cpu_time_total]
-        times = {each.name.removeprefix("updater."): each.cpu_time_total / 1e3 for each in events}
+        times: dict[str, float] = defaultdict(float)
+        for each in events:
+            times[each.name.removeprefix("updater.")] += each.cpu_time_total / 1e3
         times["rest"] = times.pop("apply") - sum(times.values())
-        for name in (*NAMES, "rest"):
-            spans[name].append(times[name])
-    return list(map(median, spans.values()))
+        del times["backward"]
+        for name, time in times.items():
+            spans[name].append(time)
+    return {name: median(each) for name, each in spans.items()}

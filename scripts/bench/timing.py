@@ -5,7 +5,7 @@ import gc
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +54,7 @@ def backward_clock(device: torch.device) -> Iterator[list[float]]:
         torch.autograd.backward = original
 
 
-def race(workload: Workload, makers: dict[str, Maker], rounds: int) -> dict[str, Times]:
+def race(workload: Workload, makers: dict[str, Maker], rounds: int, exact: bool = True) -> dict[str, Times]:
     """In each round, every contender takes one step on its own copy of the model, in a new order."""
     device = next(workload.model.parameters()).device
     models = {name: copy.deepcopy(workload.model) for name in makers}
@@ -62,7 +62,7 @@ def race(workload: Workload, makers: dict[str, Maker], rounds: int) -> dict[str,
     for _ in range(2):
         for name, contender in contenders.items():
             contender.update(workload.loss(models[name]))
-    check_agreement(workload.model, {name: each for name, each in contenders.items() if name != FLOOR})
+    check_agreement(workload.model, {name: each for name, each in contenders.items() if name != FLOOR}, exact)
 
     times, order, chance = {name: Times() for name in makers}, list(makers), random.Random(0)
     gc.collect()
@@ -82,19 +82,29 @@ def race(workload: Workload, makers: dict[str, Maker], rounds: int) -> dict[str,
     return times
 
 
-def check_agreement(initial: nn.Module, contenders: dict[str, Contender]) -> None:
-    """Compare how far the weights moved. Adam hides a wrong clip or scale from that, so its moments too."""
+def check_agreement(initial: nn.Module, contenders: dict[str, Contender], exact: bool) -> None:
+    """Compare how far the weights and any EMA moved. Adam hides a wrong clip or scale from that, so its moments too.
 
-    def figures(contender: Contender) -> tuple[Tensor, Tensor]:
-        tensors = contender.optimizer.param_groups[0]["params"]
-        moved = [after.detach() - before.detach() for after, before in zip(tensors, initial.parameters(), strict=True)]
-        moments = [contender.optimizer.state[tensor]["exp_avg"] for tensor in tensors]
-        return nn.utils.parameters_to_vector(moved), nn.utils.parameters_to_vector(moments)
+    8-bit moments are not `exact`, and each library stores them in its own way, so they are left out.
+    """
+
+    def moved(tensors: Iterable[Tensor]) -> Tensor:
+        pairs = zip(tensors, initial.parameters(), strict=True)
+        return nn.utils.parameters_to_vector(after.detach().float() - before.detach() for after, before in pairs)
+
+    def figures(contender: Contender) -> dict[str, Tensor]:
+        tensors, state = contender.optimizer.param_groups[0]["params"], contender.optimizer.state
+        found = {"weights": moved(tensors)}
+        if exact:
+            found["moments"] = nn.utils.parameters_to_vector(state[tensor]["exp_avg"] for tensor in tensors)
+        if contender.ema is not None:
+            found["averages"] = moved(contender.ema.parameters())
+        return found
 
     first, *others = contenders
     expected = figures(contenders[first])
     for name in others:
-        for what, actual, wanted in zip(("weights", "moments"), figures(contenders[name]), expected, strict=True):
-            error = ((actual - wanted).norm() / wanted.norm()).item()
-            if not error < 0.02:
+        for what, actual in figures(contenders[name]).items():
+            error = ((actual - expected[what]).norm() / expected[what].norm()).item()
+            if not error < (0.02 if exact else 0.1):
                 raise RuntimeError(f"The {what} of {name} differ from those of {first} by {error:.1%}.")

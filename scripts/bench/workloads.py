@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -22,10 +22,25 @@ def classifier(model: nn.Module, shape: tuple[int, ...], device: torch.device) -
     return Workload(model.to(device), lambda model: nn.functional.cross_entropy(model(inputs), labels))
 
 
-def vision(name: str, device: torch.device) -> Workload:
-    """A real forward and backward pass, on two images of 224 by 224."""
+def timm_model(name: str) -> nn.Module:
+    import timm  # It takes seconds, which the processes that measure memory can save.
+
     torch.manual_seed(0)
-    return classifier(timm.create_model(name), (2, 3, 224, 224), device)
+    return timm.create_model(name)
+
+
+def vision(name: str, device: torch.device, images: int) -> Workload:
+    """A real forward and backward pass, on images of 224 by 224."""
+    return classifier(timm_model(name), (images, 3, 224, 224), device)
+
+
+def transformer(layers: int, width: int, dtype: torch.dtype, device: torch.device) -> Workload:
+    """A real forward and backward pass, on so few tokens that the activations take almost no memory."""
+    torch.manual_seed(0)
+    layer = partial(nn.TransformerEncoderLayer, width, 4, 4 * width, 0.0, norm_first=True, device=device, dtype=dtype)
+    tokens = torch.randn(4, 1, width, device=device, dtype=dtype)
+    model = nn.Sequential(*(layer() for _ in range(layers)))
+    return Workload(model, lambda model: model(tokens).float().square().mean())
 
 
 def tiny_mlp(device: torch.device, hidden_layers: int = 2) -> Workload:
@@ -52,8 +67,8 @@ def fixed_gradients(model: nn.Module) -> Workload:
     return Workload(model, lambda model: _Handout.apply(gradients, *model.parameters()))
 
 
-def half_vision(name: str, device: torch.device) -> Workload:
-    return fixed_gradients(timm.create_model(name).to(device, torch.bfloat16))
+def vision_weights(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Workload:
+    return fixed_gradients(timm_model(name).to(device, dtype))
 
 
 def bare_tensors(count: int, size: int, device: torch.device) -> Workload:

@@ -1,12 +1,16 @@
 """The benchmark, at a size that takes seconds. Nothing is downloaded or timed."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from bench import accelerators, contenders, timing, workloads
+from bench import accelerators, chart, contenders, resident, timing, workloads
+from bench.fresh import in_fresh_process
+from programs import ROOT
+from proofs import arms, small_updates
 
 CPU = torch.device("cpu")
 
@@ -17,23 +21,66 @@ def test_the_benchmark_refuses_a_contender_that_does_other_work():
         timing.race(workloads.tiny_mlp(CPU), makers, rounds=3)
 
 
+def test_the_benchmark_refuses_an_ema_that_does_not_move():
+    def idle(model):
+        return replace(contenders.recipe(model), ema=contenders.timm_ema(model))
+
+    with pytest.raises(RuntimeError, match="averages of idle differ"):
+        timing.race(workloads.tiny_mlp(CPU), {"ours": partial(contenders.ours, ema=True), "idle": idle}, rounds=3)
+
+
+def test_the_looser_check_for_8_bit_state_still_refuses_another_rate():
+    def slow(model):
+        return contenders.plain_loop(model, torch.optim.AdamW(model.parameters(), lr=0.8 * contenders.LR))
+
+    makers = {"ours": partial(contenders.ours, state_bits=8), "plain": contenders.plain, "slow": slow}
+    with pytest.raises(RuntimeError, match="weights of slow differ"):
+        timing.race(workloads.bare_tensors(2, 8192, CPU), makers, rounds=3, exact=False)
+
+
 def test_the_benchmark_runs(monkeypatch, capsys, tmp_path):
     for peer in ("accelerate", "lightning_fabric"):
         pytest.importorskip(peer)
     import benchmark
 
-    flags = f"--device cpu --models test_resnet --rounds 3 --steps 20 --chart {tmp_path}/chart.png --parts"
-    parts = ["models", "bfloat16", "profile", "peak_memory", "counts"]
-    monkeypatch.setattr(sys, "argv", ["benchmark.py", *flags.split(), *parts])
+    flags = f"--device cpu --models test_resnet --rounds 3 --steps 20 --chart {tmp_path}/chart.png"
+    parts = ["models", "ema", "bfloat16", "eight_bit", "health", "profile", "peak_memory"]
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", *flags.split(), "--baseline", str(ROOT), "--parts", *parts])
     monkeypatch.setattr("logging.disable", lambda level: None)
     benchmark.main()
     out = capsys.readouterr().out
-    assert all(f"| {name} |" in out for name in (*contenders.WITH_SCALER, *contenders.WITHOUT_SCALER))
+    rows = (*contenders.WITH_SCALER, *contenders.WITHOUT_SCALER, "baseline", "watch_every=100", "test_resnet, bfloat16")
+    assert [name for name in rows if f"| {name} |" not in out] == []
     assert "| UpdaterCudaWithScaler | 0 |" in out
-    assert "| test_resnet, bfloat16 |" in out
     assert (tmp_path / "chart.png").exists()
 
 
 def test_the_recipe_stalls_where_the_updater_does_not():
-    stalls = [accelerators.cuda_counts(name, 2, True)[0] for name in ("updaters", "recipe, fused", "recipe")]
-    assert stalls == [0, 2, 3]
+    loops = accelerators.our_loop, partial(accelerators.recipe_loop, fused=True), accelerators.recipe_loop
+    assert [accelerators.cuda_counts(loop, 2, True).stalls for loop in loops] == [0, 2, 3]
+
+
+def test_our_kernels_take_fewer_operators_than_the_fused_recipe():
+    pytest.importorskip("triton")
+    count = partial(accelerators.cuda_counts, hidden_layers=0, followers=False)
+    ours = in_fresh_process(partial(count, partial(accelerators.our_loop, fuse="kernels")), TRITON_INTERPRET="1")
+    assert (ours.stalls, ours.triton_launches) == (0, 4)
+    assert ours.operators < count(partial(accelerators.recipe_loop, fused=True)).operators
+
+
+@pytest.mark.skipif(not resident.can_measure(CPU), reason="resident memory is read from Linux's /proc")
+def test_resident_memory_finds_the_four_copies_of_a_plain_loop():
+    setup = resident.Setup(CPU, torch.float32, layers=2)
+    assert in_fresh_process(partial(resident.plain_loop, setup)) == pytest.approx(16, rel=0.05)
+
+
+def test_the_memory_chart_is_drawn(tmp_path):
+    chart.memory({"float32 weights": {"torch": 16.0, "kernels": 16.0, "8 bits": 10.2}}, tmp_path / "memory.png")
+    assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_small_updates_add_up_on_8_bit_state_and_vanish_in_plain_bfloat16():
+    distance = partial(small_updates.distance, lr=1e-3, updates=100, size=8192)
+    exact = distance(arms.plain_loop, torch.float32)
+    assert distance(arms.ARMS["8-bit state"], torch.bfloat16) == pytest.approx(exact, rel=0.02)
+    assert distance(arms.plain_loop, torch.bfloat16) == 0

@@ -1,7 +1,9 @@
 """`scripts/finetune_lm.py`, at a size that takes seconds. Nothing is downloaded."""
 
 import random
+import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,15 +13,14 @@ from training.errors import UserError
 
 transformers = pytest.importorskip("transformers")
 finetune_lm = pytest.importorskip("finetune_lm")
+micro_batches = pytest.importorskip("proofs.micro_batches")
 
 
 def test_the_curve_of_weighted_micro_batches_lies_on_that_of_one_big_batch():
-    import prove
-
     chance = random.Random(0)
     sequences = [[chance.randrange(20) for _ in range(chance.randrange(2, 16))] for _ in range(40)]
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
-    big, ours, unweighted, half = prove.loss_curves(model, sequences, updates=5, half=True).values()
+    big, ours, unweighted, half = micro_batches.loss_curves(model, sequences, updates=5, half=True).values()
     assert ours == pytest.approx(big, abs=1e-5)
     assert half == pytest.approx(big, abs=5e-3)
     assert unweighted != pytest.approx(big, abs=1e-3)
@@ -46,15 +47,31 @@ def test_a_code_page_is_refused_and_not_guessed(tmp_path):
         read(tmp_path / "text")
 
 
-def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):
+def base_model_and_flags(tmp_path):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, n_embd=128, n_layer=1, n_head=2))
     model.save_pretrained(tmp_path / "base")
     (tmp_path / "base" / "vocab.json").write_text('{"a": 0, "b": 1, "c": 2, "<|endoftext|>": 3}')
     (tmp_path / "base" / "merges.txt").write_text("#version: 0.2\n")
     (tmp_path / "text").write_text("abcabc")
+    return model, ["--device", "cpu", "--model", str(tmp_path / "base"), "--text", str(tmp_path / "text")]
+
+
+def test_the_script_trains_on_8_bit_state_and_shows_what_it_watches(tmp_path, monkeypatch, capsys):
+    flags = [*base_model_and_flags(tmp_path)[1], "--model-dtype", "bfloat16", "--updates", "5", "--lr", "1e-3"]
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--opt-state-bits", "8", "--updater-watch-every", "3"])
+    monkeypatch.setattr(finetune_lm, "finetune", spy := Mock(wraps=finetune_lm.finetune))
+    finetune_lm.main(finetune_lm.parse_args())
+    out = capsys.readouterr().out
+    losses = [float(each) for each in re.findall(r"  loss (\S+)", out)]
+    assert spy.call_args.args[0].state_bits == 8
+    assert losses[-1] < losses[0] / 2
+    assert out.count("largest update_ratio/transformer.") == 2
+
+
+def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):
+    model, flags = base_model_and_flags(tmp_path)
     tuned = tmp_path / "runs" / "tuned"
-    flags = ["--device", "cpu", "--model", tmp_path / "base", "--text", tmp_path / "text", "--output", tuned]
-    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", "--updates", "1", *map(str, flags)])
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--updates", "1", "--output", str(tuned)])
     with pytest.raises(UserError, match=r"cannot write .*File too large"), files_limited_to(1_000_000):
         finetune_lm.main(finetune_lm.parse_args())
     assert list(tuned.parent.iterdir()) == []
@@ -62,3 +79,15 @@ def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):
     assert list(tuned.parent.iterdir()) == [tuned]
     assert transformers.AutoTokenizer.from_pretrained(tuned)("cab")["input_ids"] == [2, 0, 1]
     assert not torch.equal(type(model).from_pretrained(tuned).lm_head.weight, model.lm_head.weight)
+
+
+def test_the_quality_experiment_learns_alike_on_8_and_32_bit_state():
+    from proofs import arms, quality
+
+    full, narrow = (
+        quality.language_model(arms.ARMS[name], seed=0, updates=8)["loss per byte"]
+        for name in ("32-bit state", "8-bit state")
+    )
+    assert full < 4.5  # A guess among 256 bytes scores 5.5.
+    assert narrow != full
+    assert narrow == pytest.approx(full, abs=0.02)
