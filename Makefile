@@ -8,10 +8,14 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # torch_xla 2.9 has wheels for these platforms only.
 HAS_XLA := $(shell $(PYTHON) -c "import platform, sys; print(platform.system() == 'Linux' and platform.machine() == 'x86_64' and sys.version_info < (3, 14))")
 
-.PHONY: demo test lint test-current test-xla test-asan bench bench-xla prove
+.PHONY: demo quick test lint test-current test-xla test-asan bench bench-xla prove
 
 demo: .venv/has-train
 	$(BIN)/python scripts/train.py $(ARGS)
+
+# What serves while editing: one process's tests of the library itself, on a current torch.
+quick: .venv/has-train .venv/has-dev
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=tests/,examples kernels ranks recipes selftest test_install.py step/test_ecosystem.py)
 
 test: lint test-current test-xla
 

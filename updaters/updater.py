@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._base.checks import brief, check_callable, check_count
@@ -46,7 +46,7 @@ from ._step.stepper import Stepper
 from ._step.take import all_at_once, take_step
 from ._weights.batchnorm import RunningStats
 from ._weights.masters import write_to_model
-from ._weights.model import Model, check_pair, compute_devices
+from ._weights.model import check_pair, compute_devices
 from ._weights.weights import Weights
 from .progress import Report
 from .result import Details, StepResult, with_details
@@ -64,7 +64,7 @@ class Updater:
     [True, False]
     """
 
-    model: Model
+    model: nn.Module | Any  # Not `Model`, with which a type checker would refuse `updater.model(inputs)`.
     """Plain, compiled, or wrapped in DDP or FSDP2; or a list of modules, or None. It is never moved or cast."""
     optimizer: Optimizer | Sequence[Optimizer]
     """Several share one norm and one skip decision."""
@@ -431,7 +431,7 @@ class Updater:
             averages, rate = ema.offer()
             ema.leave_out(slot for each in ours for slot in each.take_averages(averages, rate))
         error = take_step(update, steppers, watch.parts if watch else all_at_once)
-        if not update.grads.shown and not self._is_lean():
+        if not update.grads.shown and (self._accumulator.window.count > 1 or not self._is_lean()):
             self._weights.keep_gradient_memory()
         return error
 

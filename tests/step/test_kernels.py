@@ -138,8 +138,8 @@ def test_half_gradients_take_two_bytes_alone_and_four_in_a_sum(steps, most):
         for _ in range(steps):
             updater.apply(model(inputs).sum())
 
-    window()
-    assert most <= peak_bytes(window) / (32 * 128**2) < most + 0.25
+    first_updates = peak_bytes(lambda: [window() for _ in range(3)]) / (32 * 128**2)
+    assert most <= first_updates - 8 < most + 0.25, "beyond the two moments"
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])

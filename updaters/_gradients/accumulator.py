@@ -80,6 +80,8 @@ class Accumulator:
         if weight is not None:
             self._weigh(weight, meter, agree=self.reducer.will_reduce())
         share, widens = window.share(weight), bool(halves) and not (lean and ends and not window.count)
+        for slot in () if widens else halves:
+            slot.spare = None
         before = gradient_versions(self.weights.slots)
         self._warn_of_other_hands(len(before))
         try:

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .._base.tensors import for_each, is_dtensor, local
 
+# On the CPU, adding half to float32 first makes a float32 copy. Pieces of this length keep that copy small.
+_PIECE = 2**17
+
 
 class HasGrad(Protocol):
     grad: Tensor | None
@@ -123,11 +126,16 @@ def _widen(slot: Slot, *_: Tensor) -> None:
     if grad is None:
         return
     if total is None:
-        slot.grad = grad.to(torch.float32, copy=True)
+        spare, slot.spare = None if grad.is_sparse else slot.spare, None
+        total = grad.to(torch.float32, copy=True) if spare is None else spare.copy_(grad)
     elif total.is_sparse or is_dtensor(total):
-        slot.grad = grad.float() + total  # torch adds sparse to dense, not the reverse.
+        total = grad.float() + total  # torch adds sparse to dense, not the reverse.
+    elif grad.is_cpu and grad.numel() > _PIECE and not grad.is_sparse and grad.is_contiguous() and total.is_contiguous():
+        for target, piece in zip(total.view(-1).split(_PIECE), grad.view(-1).split(_PIECE), strict=True):
+            target.add_(piece)
     else:
-        slot.grad = total.add_(grad.float() if grad.is_sparse else grad)
+        total.add_(grad.float() if grad.is_sparse else grad)
+    slot.grad = total
 
 
 def gradient_versions(slots: Sequence[Slot]) -> list[tuple[int, int, int]]:

@@ -115,10 +115,10 @@ class Weights:
             raise ValueError(FLOAT16_GRADIENTS)
 
     def keep_gradient_memory(self) -> None:
-        """Let the next window reuse the float32 sums, which no code of the user's has seen."""
+        """Let the next window reuse this one's float32 sums, if it had any. No code of the user's has seen them."""
         for slot in self.halves:
             grad = slot.total.grad
-            slot.spare = grad if type(grad) is Tensor and not grad.is_sparse else slot.spare
+            slot.spare = grad if type(grad) is Tensor and not grad.is_sparse else None
 
     def drop_gradients(self) -> None:
         for tensor in held_tensors(self.optimizers):
