@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -23,7 +23,8 @@ from updaters import NonFiniteError, StepResult, Updater, add_updater_args, crea
 
 
 def train_epoch(updater: Updater, loader: Any, ranks: Ranks, history: History) -> float:
-    first, dtype = len(history.loss), next(updater.model.parameters()).dtype
+    model = cast(nn.Module, updater.model)  # Under torchrun, this is the DDP wrapper.
+    first, dtype = len(history.loss), next(model.parameters()).dtype
     bar = tqdm(total=len(loader), desc=f"epoch {len(history.epochs)}", leave=False, disable=ranks.rank > 0)
 
     def log(result: StepResult) -> None:
@@ -31,11 +32,11 @@ def train_epoch(updater: Updater, loader: Any, ranks: Ranks, history: History) -
         bar.set_postfix(loss=f"{result.loss.item():.3f}", refresh=False)
         bar.update()
 
-    updater.model.train()
+    model.train()
     with bar:
         for images, labels in ranks.batches(loader):
             with updater.autocast():
-                loss = nn.functional.cross_entropy(updater.model(images.to(dtype)).float(), labels)
+                loss = nn.functional.cross_entropy(model(images.to(dtype)).float(), labels)
             result = updater.apply(loss, weight=len(labels))
             updater.after_step(log, result)
         history.add(updater.flush())
@@ -73,8 +74,7 @@ def build(args: argparse.Namespace, data: Data, ranks: Ranks) -> tuple[nn.Module
         return model, create_updater_from_args(ranks.wrap(model), optimizer, args, device=ranks.device, ema=ema)
 
 
-def schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: int) -> None:
-    """Give the updater the schedule that the flags describe, at the update that it has reached."""
+def add_schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: int) -> None:
     updater.scheduler, _ = create_scheduler_v2(
         updater.optimizer,
         args.sched,
@@ -84,8 +84,6 @@ def schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: int)
         step_on_epochs=False,
         updates_per_epoch=updates_per_epoch,
     )
-    if updater.scheduler:
-        updater.scheduler.step_update(updater.num_updates)
 
 
 def main(args: argparse.Namespace, ranks: Ranks) -> None:
@@ -94,11 +92,10 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
     model, updater = build(args, data, ranks)
     share = ranks.rank, ranks.size, args.workers
     updates_per_epoch = math.ceil(len(data.train_loader(args.batch_size, 0, *share)) / updater.accum_steps)
-    schedule(updater, args, updates_per_epoch)
+    add_schedule(updater, args, updates_per_epoch)
     history = History()
     if args.resume:
         history = output.load_checkpoint(args.resume, data.classes, model, updater, updates_per_epoch)
-        schedule(updater, args, updates_per_epoch)  # --epochs may have grown.
     val = data.val_loader(args.batch_size, *share)
     for _ in val:  # A damaged image stops the run now, and not after an epoch of work.
         pass
@@ -126,6 +123,7 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
 
     if ranks.rank == 0:
         output.write_reports(folder, history)  # In case the last run died between its checkpoint and these.
+        print(updater.report())
         print(f"top-1 {history.epochs[-1]['eval_top1']:.2f}% on {len(data.val)} held-out images. Results: {folder}")
 
 
@@ -164,4 +162,4 @@ if __name__ == "__main__":
     except UserError as error:
         sys.exit(error.line())
     except NonFiniteError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {error}\n\n{error.report}")

@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 
 from updaters import StepResult
 
+from .layers import Layers, by_layer
+
 
 @dataclass
 class History:
@@ -17,11 +19,19 @@ class History:
     grad_norm: list[float] = field(default_factory=list)
     loss_scale: list[float] = field(default_factory=list)
     skipped: list[bool] = field(default_factory=list)
+    layers: dict[int, Layers] = field(default_factory=dict)
+    """For the updates that were watched, by their place in the lists above."""
 
     def add(self, result: StepResult | None) -> None:
-        if result is not None and not result.accumulated:
-            for name in ("loss", "grad_norm", "loss_scale", "skipped"):
-                getattr(self, name).append(getattr(result, name).item())
+        if result is None or result.accumulated:
+            return
+        metrics = result.metrics()
+        if layers := by_layer(metrics):
+            self.layers[len(self.loss)] = layers
+        self.loss.append(metrics["loss"])
+        self.grad_norm.append(metrics["grad_norm"])
+        self.loss_scale.append(metrics["loss_scale"])
+        self.skipped.append(bool(metrics["skipped"]))
 
     def mean_loss(self, since: int) -> float:
         losses = [loss for loss in self.loss[since:] if math.isfinite(loss)]

@@ -1,4 +1,4 @@
-"""The files of a run: its checkpoint, summary and plot. Each is replaced whole or not at all."""
+"""The files of a run: its checkpoint, summary and plots. Each is replaced whole or not at all."""
 
 import csv
 import io
@@ -18,8 +18,9 @@ from updaters import Updater
 
 from .errors import UserError, blame
 from .history import History
+from .layers import plot_layers
 
-CHECKPOINT, SUMMARY, PLOT = "last.pth.tar", "summary.csv", "training.png"
+CHECKPOINT, SUMMARY, PLOT, LAYERS = "last.pth.tar", "summary.csv", "training.png", "layers.png"
 
 
 def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
@@ -32,7 +33,7 @@ def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
     if output.exists() and not output.is_dir():
         raise UserError(f"--output {output} is not a folder.")
     continues = resume and (output / CHECKPOINT).exists() and resume.samefile(output / CHECKPOINT)
-    if not continues and any((output / name).exists() for name in (CHECKPOINT, SUMMARY, PLOT)):
+    if not continues and any((output / name).exists() for name in (CHECKPOINT, SUMMARY, PLOT, LAYERS)):
         raise UserError(f"{output} holds an earlier run. Pass another --output, or --resume {output / CHECKPOINT}.")
     return output
 
@@ -98,6 +99,9 @@ def write_reports(folder: Path, history: History) -> None:
         file.write(text.getvalue().encode())
     with replacing(folder / PLOT) as file:
         history.plot().savefig(file, format="png")
+    if history.layers:
+        with replacing(folder / LAYERS) as file:
+            plot_layers(history.layers).savefig(file, format="png")
 
 
 @contextmanager

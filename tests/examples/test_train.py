@@ -17,6 +17,8 @@ from helpers import assert_identical
 from programs import ROOT, TRAIN, checkpoint, image_folder, python, started, summary
 from training.data import load_digits
 from training.errors import UserError
+from training.layers import by_layer, plot_layers
+from updaters import Updater
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
 
@@ -45,12 +47,13 @@ def test_with_no_arguments_it_learns_the_digits(tmp_path):
 
 
 def test_under_torchrun_it_resumes_evaluates_exactly_and_learns(tmp_path):
-    flags = ["--device", "cpu", "--output", tmp_path]
+    flags = ["--device", "cpu", "--output", tmp_path, "--updater-watch-every", 50]
     python(*TORCHRUN, TRAIN, *flags, "--epochs", 1)
     out = python(*TORCHRUN, TRAIN, *flags, "--epochs", 5, "--resume", tmp_path / "last.pth.tar")
     assert (out.count("epoch 0"), out.count("epoch 1"), out.count("top-1")) == (0, 1, 1)
     assert [row["epoch"] for row in summary(tmp_path)] == [0, 1, 2, 3, 4]
     assert summary(tmp_path)[-1]["eval_top1"] >= 97
+    assert "fc" in checkpoint(tmp_path)["history"]["layers"][0]
     model = timm.create_model("test_resnet", num_classes=10, checkpoint_path=str(tmp_path / "last.pth.tar")).eval()
     images, labels = load_digits().val.tensors
     loss = torch.nn.functional.cross_entropy(model(images), labels).item()
@@ -103,6 +106,43 @@ def test_a_resume_does_not_count_skipped_updates(call):
     call(*flags, "--epochs", 2, "--resume", folder / "last.pth.tar")
     assert checkpoint(folder)["history"]["skipped"] == [True] * 12
     assert checkpoint(folder)["updater"]["num_updates"] == 0
+
+
+def test_it_ends_with_the_report_and_draws_the_watched_layers_across_a_resume(call, capsys):
+    flags = ["-b", 3, "--updater-watch-every", 4]
+    folder = call(*flags)
+    assert "updates: 6 (0 clipped), skipped: 0, not finite: 0\n" in capsys.readouterr().out
+    history = checkpoint(call(*flags, "--epochs", 2, "--resume", folder / "last.pth.tar"))["history"]
+    assert list(history["layers"]) == [0, 4, 6, 10]
+    assert list(history["layers"][10])[-1] == "fc"
+    assert math.hypot(*(norm for norm, _ in history["layers"][10].values())) == pytest.approx(history["grad_norm"][10])
+    Image.open(folder / "layers.png").verify()
+
+
+def test_a_layers_figures_are_those_of_its_weight_and_bias_as_one_vector():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    before = torch.nn.utils.parameters_to_vector(model.parameters()).norm().item()
+    updater = Updater(model, torch.optim.SGD(model.parameters(), lr=0.1), watch_every=1)
+    layers = by_layer(updater.apply(model(torch.ones(3)).sum()).metrics())
+    assert layers == {"0": pytest.approx((8**0.5, 0.1 * 8**0.5 / before))}
+
+
+@pytest.mark.parametrize("update", [(math.nan, 0.0), (0.0, 0.0), (1.0, 1.0)], ids=str)
+def test_the_layers_can_be_drawn_from_one_update_however_it_went(update, tmp_path):
+    plot_layers({0: {"fc": update}}).savefig(tmp_path / "layers.png")
+    Image.open(tmp_path / "layers.png").verify()
+
+
+def test_8_bit_state_resumes_exactly_and_also_into_32_bits(call):
+    flags = ["-b", 6, "--model-dtype", "bfloat16", "--sched", "none", "--opt-state-bits"]
+    first = call(*flags, 8) / "last.pth.tar"
+    unbroken = checkpoint(call(*flags, 8, "--epochs", 2, folder="unbroken"))
+    narrow, wide = (call(*flags, bits, "--epochs", 2, "--resume", first, folder=str(bits)) for bits in (8, 32))
+    assert_identical(checkpoint(narrow), unbroken)
+    assert unbroken["updater"]["num_updates"] == checkpoint(wide)["updater"]["num_updates"] == 6
+    assert [checkpoint(each)["updater"]["version"] for each in (narrow, wide)] == [2, 1]
+    assert checkpoint(wide)["history"]["loss"][:5] == pytest.approx(unbroken["history"]["loss"][:5], rel=0.05)
+    assert (narrow / "last.pth.tar").stat().st_size < 0.5 * (wide / "last.pth.tar").stat().st_size
 
 
 def test_a_renamed_class_resumes_only_if_it_keeps_its_number(call, tmp_path):
