@@ -53,6 +53,9 @@ from .result import Details, StepResult, with_details
 from .scaler import LossScaler
 from .transforms import Transform
 
+Stepped = tuple[Scalar, EmaStep | None, BaseException | None]
+"""A step's learning rate, the EMA's step that it owes, and an error to raise once the update is complete."""
+
 
 @dataclass(eq=False, repr=False)
 class Updater:
@@ -142,17 +145,16 @@ class Updater:
     def _update(self, collect: Callable[[], Update], stepper: Stepper | None = None) -> StepResult:
         """The whole update. Ctrl-C waits for its end, and the window is closed however it ends."""
         with SignalsHeld(), self._closing_window():
-            self._catch_up()  # The last update's scheduler and EMA come before this one.
+            if stepper or not self._steps_ahead():
+                self._catch_up()  # The last update's scheduler and EMA come before this one.
             self._reducer.reshard()
             update = collect()
             watch = Watch(update.grads, self._weights) if self._inspector.is_due(self.watch_every) else None
             self._inspector.check_update(bool(update.grads.slots))
             self._transform(update)
             self._clip(update)
-            rate = mean_rate(self._optimizers)
-            ema = None if self.ema is None else EmaStep(self.ema, self._weights, self.num_updates + 1)
             with phase("step"):
-                error = self._step(update, stepper, ema, watch)
+                rate, ema, error = self._step(update, stepper, watch)
             with phase("finish"):
                 figures = watch.figures(self._reducer.ranks) if watch else ()
                 result = self._finish(update, ema, Details(rate, *figures))
@@ -419,21 +421,21 @@ class Updater:
                 chosen = self.clip_params_fn() if self.clip_params_fn else None
                 clip(update, self.clip_fn or "norm", self.clip_value, chosen, self._weights, self._reducer.ranks)
 
-    def _step(
-        self, update: Update, given: Stepper | None, ema: EmaStep | None, watch: Watch | None
-    ) -> BaseException | None:
+    def _step(self, update: Update, given: Stepper | None, watch: Watch | None) -> Stepped:
+        rate = mean_rate(self._optimizers)
+        ema = None if self.ema is None else EmaStep(self.ema, self._weights, self.num_updates + 1)
         if update.skip is True:
-            return None
+            return rate, ema, None
         steppers = [given] if given else [self._stepper(each) for each in self._optimizers]
         self._last_steps = [each.name for each in steppers]
         ours = [each for each in steppers if isinstance(each, KernelStepper)]
         if ema and ours:
-            averages, rate = ema.offer()
-            ema.leave_out(slot for each in ours for slot in each.take_averages(averages, rate))
+            averages, ema_rate = ema.offer()
+            ema.leave_out(slot for each in ours for slot in each.take_averages(averages, ema_rate))
         error = take_step(update, steppers, watch.parts if watch else all_at_once)
         if not update.grads.shown and (self._accumulator.window.count > 1 or not self._is_lean()):
             self._weights.keep_gradient_memory()
-        return error
+        return rate, ema, error
 
     def _finish(self, update: Update, ema: EmaStep | None, details: Details) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
@@ -513,6 +515,10 @@ class Updater:
 
     def _find_kernels(self) -> Found:
         return native_kernels(self._device)
+
+    def _steps_ahead(self) -> bool:
+        """Whether `_step` settles the last update itself, later than at the start of this one."""
+        return False
 
     def _stepper(self, optimizer: Optimizer) -> Stepper:
         return choose_stepper(optimizer, self._weights, self.fuse, self._kernels(), self._device)

@@ -2,29 +2,35 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._base.optimizers import is_torchs_own
 from ._base.scalars import SCALAR_MAKERS, Scalar, as_tensor, wide_dtype
 from ._base.snapshot import reachable
 from ._base.tensors import local, map_tensors
 from ._base.verdict import FetchedVerdict, Verdict
+from ._followers.ahead import can_step_ahead, step_ahead
 from ._followers.followers import Pending
 from ._followers.xla import KeptOnXla, mark_final
 from ._gradients.norms import Norms, measure_each
+from ._gradients.scaled import ScaledGradients
+from ._gradients.transforming import need_gradients
 from ._gradients.update import Update
 from ._gradients.window import unread_weight
+from ._health.watch import Watch
 from ._kernels.loader import Found
 from ._ranks.reducer import Reducer
 from ._ranks.xla import XlaRanks, XlaReducer
 from ._step.stepper import Stepper
-from ._step.undoing import UndoingStepper, undone_if
+from ._step.undoing import UndoingStepper, has_hooks, undone_if
 from .devices import cut_xla_graph, import_xla
 from .result import Details, StepResult
-from .updater import Updater, UpdaterWithScaler
+from .updater import Stepped, Updater, UpdaterWithScaler
 
 # As data, a number is not compiled into the graph, so a new value costs no compilation.
 SCALAR_MAKERS["xla"] = lambda value, device, dtype: torch.tensor([value], dtype=dtype).to(device)[0]
@@ -76,6 +82,29 @@ class UpdaterXla(Updater):
 
     def _stepper(self, optimizer: Optimizer) -> Stepper:
         return UndoingStepper(optimizer, self._weights.of(optimizer), self._followers.undo)
+
+    def _steps_ahead(self) -> bool:
+        """The user's code may look at the count or the rate, and must not run on a guess."""
+        ours = not (need_gradients(self.transforms) or callable(self.clip_fn) or self.clip_params_fn)
+        return (
+            ours
+            and all(is_torchs_own(each) and not has_hooks(each) for each in self._optimizers)
+            and not self._inspector.is_due(self.watch_every)
+            and can_step_ahead(self._followers, self.scheduler)
+        )
+
+    def _step(self, update: Update, given: Stepper | None, watch: Watch | None) -> Stepped:
+        _own_gradients(update.grads)  # With or without a guess, so that both record the same graph.
+        take, flags = partial(super()._step, update, given, watch), (update.skip, update.nonfinite)
+        if self._followers.pending is None:
+            return take()
+
+        def step() -> Stepped:
+            update.skip, update.nonfinite = flags
+            return take()
+
+        changed = [self._optimizers, update.grads.values()]
+        return step_ahead(step, changed, self._followers, self.scheduler, self.scaler)
 
     def _collect(self, pool_loss: bool = False) -> Update:
         if isinstance(ranks := self._reducer.ranks, XlaRanks):
@@ -129,6 +158,15 @@ class UpdaterXla(Updater):
 @dataclass(eq=False, repr=False)
 class UpdaterXlaWithScaler(UpdaterXla, UpdaterWithScaler):
     """An `UpdaterXla` that scales the loss."""
+
+
+def _own_gradients(grads: ScaledGradients) -> None:
+    """Autograd hands out views, and a write through a view cannot be taken out of the graph. The copies are free."""
+    grads.widen()
+    for slot in grads.slots:
+        if (grad := slot.grad) is not None and not grad.requires_grad:
+            slot.grad = grad.clone()
+    grads.regroup(grads.slots)
 
 
 def _on_xla(tensor: Tensor) -> bool:

@@ -65,12 +65,12 @@ class SchedulerStep:
     """The step that schedulers owe for an update. On a deferring class they can be replaced before it is taken."""
 
     def __init__(self, schedulers: Schedulers, optimizers: Sequence[Optimizer]) -> None:
-        self._schedulers = schedulers
+        self.schedulers = schedulers
         self._before = [(each, list(map(dict, each.param_groups))) for each in optimizers if schedulers is not None]
 
     def take(self, num_updates: int, current: object) -> None:
         """If `current` has replaced the schedulers, the groups and settings that came with it are left alone."""
-        if current is self._schedulers:
+        if current is self.schedulers:
             self._step(num_updates)
             return
         added, edits = [], []
@@ -89,7 +89,7 @@ class SchedulerStep:
                 groups.extend(new)
 
     def _step(self, num_updates: int) -> None:
-        for scheduler in as_tuple(self._schedulers):
+        for scheduler in as_tuple(self.schedulers):
             if hasattr(scheduler, "step_update"):
                 scheduler.step_update(num_updates)
             else:
