@@ -147,3 +147,9 @@ def test_the_error_says_when_the_weights_are_not_finite(kind):
     with pytest.raises(NonFiniteError, match="the weights are not finite"):
         updater.apply((model.w[0] * model.w[1]).sum())
         updater.flush()
+
+
+def test_the_error_blames_no_backward_pass_for_the_mean_of_no_tokens():
+    updater = Kind(Updater, "cpu").build(Weights([1.0]), max_skips=1)
+    with pytest.raises(NonFiniteError, match="had a weight of 0"):
+        updater.apply(updater.model([1.0]) / 0, weight=0)

@@ -76,6 +76,8 @@ class Monitor:
         which = some_of(self._affected(evidence), 5) or "parameters on another rank"
         if cause == "loss":
             advice = "The loss itself was not finite, so check the data, the forward pass and the learning rate."
+        elif cause == "empty":
+            advice = "Every micro-batch of its window had a weight of 0, so check the data and the labels' mask."
         else:
             advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
         if self._ranks.largest(float(any(map(_has_nonfinite, self._weights.model.parameters())))):
