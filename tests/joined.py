@@ -2,12 +2,28 @@
 
 import contextlib
 import math
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from helpers import OPTIMIZERS, assert_same_weights, batches, joined, norm_clip, on_cpu, poisoned, values
+from helpers import (
+    OPTIMIZERS,
+    assert_identical,
+    assert_same_weights,
+    batches,
+    everything,
+    joined,
+    norm_clip,
+    on_cpu,
+    poisoned,
+    values,
+)
+from updaters import UpdaterWarning
 
 CALLS, STEPS, CLIP = 8, 3, 0.4
 
@@ -26,6 +42,14 @@ class Branched(nn.Module):
     def forward(self, inputs, rare=None):
         outputs = self.down(self.up(inputs).tanh()) * self.gain
         return outputs if rare is None else outputs + rare * self.rare
+
+
+def sharded(model, mesh=None, **options):
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.children(), model):
+        if not isinstance(module, nn.ParameterList):
+            fully_shard(module, mesh=mesh, **options)
+    return model
 
 
 def share_of(rank, weighted):
@@ -60,7 +84,7 @@ def train(updater, rank, weighted=True, style="steps", branches=False, calls=ran
     return [result for result in results if result and not result.accumulated]
 
 
-def one_process(ranks, weighted=True, optimizer="adamw", branches=False, clip=None):
+def one_process(ranks, weighted=True, optimizer="adamw", branches=False, clip=None, after=None):
     """The plain loop on the joined batches. Returns the model, and the loss and norm of each window."""
     model, shares, figures = Branched(branches), {rank: share_of(rank, weighted) for rank in ranks}, []
     stepper = OPTIMIZERS[optimizer](model.parameters())
@@ -75,12 +99,28 @@ def one_process(ranks, weighted=True, optimizer="adamw", branches=False, clip=No
         if loss.isfinite():
             (clip or norm_clip(CLIP))(list(model.parameters()))
             stepper.step()
+            if after:
+                after(model)
         stepper.zero_grad()
     return model, figures
 
 
 def whole(tensors):
     return nn.ParameterList(on_cpu([each.full_tensor() if hasattr(each, "full_tensor") else each for each in tensors]))
+
+
+@contextlib.contextmanager
+def no_warnings():
+    """pytest's own filters do not reach the ranks."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UpdaterWarning)
+        yield
+
+
+def assert_ranks_agree(updater):
+    states = [None] * dist.get_world_size()
+    dist.all_gather_object(states, everything(updater))
+    assert_identical(states[0], states[-1])
 
 
 def check(updater, results, ranks, weighted=True, tolerance=1e-5, place=None, **reference):

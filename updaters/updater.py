@@ -189,7 +189,7 @@ class Updater:
         self._check_plain_optimizers()
         self._check_closed("apply_gradients")
         loss = as_tensor(0.0, self._device, torch.float32) if loss is None else check_reported_loss(loss)
-        self._reducer.check_backward(weighted=False, ends=True)
+        self._reducer.adopt()
         with self._call():
             self._accumulator.call += 1
             self._weights.refresh()

@@ -3,7 +3,7 @@ from pool import Ranks
 
 
 def _pool(size):
-    @pytest.fixture(scope="module")
+    @pytest.fixture(scope="session")
     def pool(tmp_path_factory):
         ranks = Ranks(size, tmp_path_factory)
         yield ranks

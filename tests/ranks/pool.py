@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 LIMIT = 90
+# Imported once, by the process that the ranks are forked from.
+SLOW_IMPORTS = ["pytest", "timm", *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining"))]
 
 
 def _serve(rank, size, store, tasks, answers):
@@ -47,7 +49,8 @@ class Ranks:
                 pytest.fail(failure, pytrace=False)
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), self.folders.mktemp("ranks") / "store"
+        context, store = multiprocessing.get_context("forkserver"), self.folders.mktemp("ranks") / "store"
+        context.set_forkserver_preload(SLOW_IMPORTS)
         self.tasks, self.answers = [context.Queue() for _ in range(self.size)], context.Queue()
         for rank, tasks in enumerate(self.tasks):
             self.processes.append(context.Process(target=_serve, args=(rank, self.size, store, tasks, self.answers)))

@@ -19,7 +19,6 @@ from helpers import (
     assert_identical,
     assert_same_weights,
     batches,
-    everything,
     joined,
     loss_of,
     net,
@@ -27,7 +26,7 @@ from helpers import (
     push,
     values,
 )
-from joined import CLIP, STEPS, Branched, check, loss_on, train
+from joined import CLIP, STEPS, Branched, assert_ranks_agree, check, loss_on, train
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCudaWithScaler, UpdaterWithScaler
 
 EAGER, AHEAD = Kind(UpdaterWithScaler, "cpu"), Kind(UpdaterCudaWithScaler, "cpu")
@@ -57,12 +56,6 @@ def on_ranks_equal_one_process(which, setting, style, weighted, dtype):
         branches=branches,
     )
     assert_ranks_agree(updater)
-
-
-def assert_ranks_agree(updater):
-    states = [None] * dist.get_world_size()
-    dist.all_gather_object(states, everything(updater))
-    assert_identical(states[0], states[-1])
 
 
 @both

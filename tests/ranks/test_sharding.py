@@ -10,13 +10,13 @@ import torch.distributed.checkpoint as dcp
 from timm.optim import create_optimizer_v2
 from timm.utils import ModelEmaV3, adaptive_clip_grad
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from bench.counting import Operators
 from helpers import OPTIMIZERS, Kind, Weights, assert_same_weights, batches, plain_sgd, push, values
-from joined import CLIP, STEPS, Branched, check, loss_on, train, whole
+from joined import CLIP, STEPS, Branched, check, loss_on, sharded, train, whole
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCudaWithScaler, UpdaterWithScaler, create_updater
 
 EAGER = Kind(UpdaterWithScaler, "cpu")
@@ -28,14 +28,6 @@ CLIPS = {
     "agc": ({"clip_fn": "agc", "clip_value": 0.1}, partial(adaptive_clip_grad, clip_factor=0.1)),
     "transform": ({"transforms": [lambda grads: None]}, None),
 }
-
-
-def sharded(model, mesh=None, **options):
-    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in (*model.children(), model):
-        if not isinstance(module, torch.nn.ParameterList):
-            fully_shard(module, mesh=mesh, **options)
-    return model
 
 
 def split(model, mesh):

@@ -87,6 +87,7 @@ class Accumulator:
         try:
             with (
                 phase("backward"),
+                self.reducer.backward_pass(),
                 _NOTHING if self.bystanders.looked else self.bystanders.look(),
                 widening_on_arrival(halves) if widens and lean and not self.reducer.will_reduce() else _NOTHING,
             ):

@@ -1,16 +1,14 @@
 """Steering DistributedDataParallel, so that it reduces once per window."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from .._base.optimizers import held_tensors
-from .._base.warnings import Warner
+from .._base.tensors import is_dtensor
 from .._weights.weights import Weights
 from .averaging import all_reduce_mean, average_gradients, sparse_weights
 from .ranks import Ranks, mesh_groups
@@ -59,6 +57,8 @@ class DdpReducer(Reducer):
             for name, weight in wrapper.module.named_parameters()
             if name not in wrapper.parameters_to_ignore
         ]
+        delayed = [weight for wrapper in wrappers for weight in wrapper._delay_all_reduce_params]
+        self._covered = set(map(id, [*self._weights, *delayed]))
         sparse = {id(weight) for wrapper in wrappers for weight in sparse_weights(wrapper) if weight.requires_grad}
         if torch.distributed.get_backend(self._group) == "nccl" and sparse.intersection(map(id, self._weights)):
             raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
@@ -67,16 +67,10 @@ class DdpReducer(Reducer):
         self._local = False  # Whether the window holds gradients that no reduction has reached.
         self._last = self._first = True
         self._muted = 0
+        self._in_flight = False  # Whether a failed backward pass may have left all-reduces running.
 
-    def check_optimizers(self, optimizers: Sequence[Optimizer], warner: Warner) -> None:
-        super().check_optimizers(optimizers, warner)
-        inside = {id(weight) for wrapper in self._wrappers for weight in wrapper.parameters()}
-        if self.ranks.many and any(each.requires_grad and id(each) not in inside for each in held_tensors(optimizers)):
-            warner.once(
-                "ranks disagree",
-                "The optimizer trains parameters outside DistributedDataParallel. Nothing averages their gradients, "
-                "so they will differ between ranks. Unless you mean that, put them in the module that DDP wraps.",
-            )
+    def covers(self, weight: Tensor) -> bool:
+        return id(weight) in self._covered or is_dtensor(weight)
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         configs = (wrapper._join_config for wrapper in self._wrappers)
@@ -86,8 +80,23 @@ class DdpReducer(Reducer):
                 "every rank the same number of batches, and pass weight=0 for those that only fill up."
             )
 
+    def adopt(self) -> None:
+        self.check_backward(weighted=False, ends=True)
+        for wrapper in self._wrappers:
+            if not wrapper.require_forward_param_sync:  # The last forward pass was one that does not reduce.
+                setattr(wrapper, _ARMED, False)
+
     def will_reduce(self) -> bool:
         return any(getattr(wrapper, _ARMED, True) for wrapper in self._wrappers)
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        # Those all-reduces would write into the buckets that this pass fills. To wait for them any earlier would
+        # hang a rank that failed alone, where its exception should end the job.
+        if self._in_flight:
+            self._in_flight = False
+            torch.distributed.barrier(self._group)
+        yield
 
     def after_backward(self, widened: bool) -> None:
         reduced = all(getattr(wrapper, _ARMED, False) for wrapper in self._wrappers)
@@ -124,6 +133,7 @@ class DdpReducer(Reducer):
             wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 
     def reset(self, failed: bool) -> None:
+        self._in_flight |= failed and self.ranks.many and self.will_reduce()
         for wrapper in self._wrappers if failed else ():
             _disarm(wrapper)
         self._forget_used()

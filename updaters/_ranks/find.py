@@ -12,6 +12,7 @@ from .ddp import DdpReducer
 from .fsdp import FsdpReducer, sharded_modules
 from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
+from .replicate import replicated_modules, wrapper_of
 
 _REFUSED = {
     "FullyShardedDataParallel": "Use FSDP2 (torch.distributed.fsdp.fully_shard).",
@@ -26,10 +27,14 @@ def find_reducer(model: nn.Module, optimizers: Sequence[Optimizer], device: torc
             f"model is wrapped in {kind}, whose shards look like whole tensors, so the norm and the skip "
             f"decision would differ between ranks. {_REFUSED[kind]}"
         )
-    if wrappers := [module for module in model.modules() if isinstance(module, DistributedDataParallel)]:
-        return DdpReducer(wrappers, device)
-    ranks, sharded = (
-        Ranks(mesh_groups([*model.parameters(), *held_tensors(optimizers)], []), device),
-        sharded_modules(model),
-    )
+    sharded, replicated = sharded_modules(model), replicated_modules(model)
+    if sharded and replicated:
+        raise TypeError(
+            "model has parts under replicate() and parts under fully_shard(), and an updater follows one of the two. "
+            "Shard all of it, or give each part its own optimizer and updater."
+        )
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    if wrappers or replicated:
+        return DdpReducer([*wrappers, *map(wrapper_of, replicated)], device)
+    ranks = Ranks(mesh_groups([*model.parameters(), *held_tensors(optimizers)], []), device)
     return FsdpReducer(ranks, sharded) if sharded else Reducer(ranks)

@@ -1,14 +1,19 @@
 """FSDP2, which keeps gathered weights and unreduced gradients where torch offers no public way to see them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._base.tensors import is_dtensor
 from .ranks import Ranks
 from .reducer import Reducer
 
 _HELD = "FSDP2 holds gradients back after set_requires_gradient_sync(False) or set_requires_all_reduce(False)"
+# The switches with which a backward pass returns before its reductions end, as they are when it does not.
+_FINISHING = {"is_last_backward": True, "manual_backward_finalization": False}
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
@@ -27,7 +32,9 @@ class FsdpReducer(Reducer):
     def __init__(self, ranks: Ranks, modules: list[Any]) -> None:
         super().__init__(ranks)
         self._modules = modules
-        self._holding = False
+
+    def covers(self, weight: Tensor) -> bool:
+        return is_dtensor(weight)
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         if weighted and not self._reduces():
@@ -36,37 +43,80 @@ class FsdpReducer(Reducer):
             raise RuntimeError(f"{_HELD}, and this call would update without them. Set both True for it.")
 
     def check_update(self) -> None:
-        if self._holding:
+        if self._holds_gradients():
             raise RuntimeError(
-                f"{_HELD}, and flush() would update without them. Set both True for the last micro-batch of "
-                "a short window too, or drop the window with reset()."
+                f"{_HELD}, and flush() or apply_gradients() would update without them. Set both True for the last "
+                "backward pass before it, or drop the gradients with reset()."
             )
+
+    def adopt(self) -> None:
+        for context in (root._state_ctx for root in self._roots()):
+            if not context.is_last_backward or getattr(context, "manual_backward_finalization_active", False):
+                raise RuntimeError(
+                    "FSDP2 has not finished reducing these gradients. Call set_is_last_backward(True) before the last "
+                    "backward pass, or with manual finalization, finalize_backward() after it."
+                )
+        self.check_update()
 
     def will_reduce(self) -> bool:
         return True
 
-    def after_backward(self, widened: bool) -> None:
-        self._holding = not self._reduces()
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """The updater reads the gradients right after each pass, so the pass must end with its reductions done."""
+        contexts = [vars(root._state_ctx) for root in self._roots()]
+        before = [(context, {key: context[key] for key in _FINISHING if key in context}) for context in contexts]
+        for context, switches in before:
+            context.update({key: _FINISHING[key] for key in switches})
+        try:
+            yield
+        finally:
+            for context, switches in before:
+                context.update(switches)
 
     def reshard(self) -> None:
         for module in self._modules:
             module.reshard()
 
     def reset(self, failed: bool) -> None:
-        for group in self._parameter_groups() if self._holding else ():
+        # A backward pass of the user's own may have failed too, and then it has not run its final callback.
+        failed = failed or any(root._state_ctx.post_backward_final_callback_queued for root in self._roots())
+        if not failed and not self._holds_gradients():
+            return
+        for group in self._parameter_groups():
             group._partial_reduce_output = None
             for each in group.fsdp_params:
-                each.unsharded_accumulated_grad = None
                 if hasattr(each, "_unsharded_param"):
                     each._unsharded_param.grad = None
-        self._holding = False
+                if each.unsharded_accumulated_grad is not None:  # From torch 2.16, this is the gradient above.
+                    each.unsharded_accumulated_grad = None
+        for root in self._roots():
+            if hasattr(root, "_reset_iter_state"):
+                root._reset_iter_state()
+            else:  # On torch 2.9. With the gradients gone, this ends the pass without a collective.
+                root._root_post_backward_final_callback()
 
     def _reduces(self) -> bool:
         """Whether a backward pass ends with the gradients in `.grad`."""
         return all(group.reduce_grads and group.all_reduce_grads for group in self._parameter_groups())
+
+    def _holds_gradients(self) -> bool:
+        return any(
+            group._partial_reduce_output is not None or any(map(_has_unsharded_gradient, group.fsdp_params))
+            for group in self._parameter_groups()
+        )
+
+    def _roots(self) -> list[Any]:
+        """The states of the outermost modules. The first forward pass finds out which they are."""
+        return [state for module in self._modules if (state := module._get_fsdp_state())._is_root]
 
     def _parameter_groups(self) -> list[Any]:
         groups: list[Any] = []
         for state in (module._get_fsdp_state() for module in self._modules):
             groups += getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.9 has one.
         return [group for group in groups if group is not None]
+
+
+def _has_unsharded_gradient(parameter: Any) -> bool:
+    gathered = getattr(parameter, "_unsharded_param", None)
+    return gathered is not None and (gathered.grad is not None or parameter.unsharded_accumulated_grad is not None)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_second_order
+from .._base.optimizers import held_tensors, is_second_order
 from .._base.warnings import Warner
 from .._weights.weights import Weights
 from .ranks import Ranks
@@ -21,17 +22,33 @@ class Reducer:
         self.ranks = ranks
 
     def check_optimizers(self, optimizers: Sequence[Optimizer], warner: Warner) -> None:
-        for optimizer in filter(is_second_order, optimizers if self.ranks.many else ()):
+        if not self.ranks.many:
+            return
+        for optimizer in filter(is_second_order, optimizers):
             raise ValueError(
                 f"optimizer={type(optimizer).__name__} measures curvature on each rank's own batch, so the "
                 "ranks would drift apart. Use one process, or a first-order optimizer."
             )
+        if any(weight.requires_grad and not self.covers(weight) for weight in held_tensors(optimizers)):
+            warner.once(
+                "ranks disagree",
+                "The optimizer trains parameters that are outside DistributedDataParallel or FSDP2, or that these were "
+                "told to ignore. Nothing averages their gradients, so the ranks may disagree on them, and the norm "
+                "counts them as if every rank had the same. Let the wrapper have them, or make them DTensors.",
+            )
+
+    def covers(self, weight: Tensor) -> bool:
+        """Whether the ranks hold this weight together, as copies or as shards."""
+        return True
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         """Refuse a micro-batch that the wrapper is not set up for. `ends` says whether an update follows it."""
 
     def check_update(self) -> None:
         """Refuse to update from the gradients as they are."""
+
+    def adopt(self) -> None:
+        """Take over the gradients of the user's own backward passes, or refuse them."""
 
     def prepare(self, last: bool, widened: bool) -> None:
         """Prepare for a micro-batch that is or is not its window's last. `widened`: its gradients leave the model."""
@@ -42,6 +59,10 @@ class Reducer:
     def will_reduce(self) -> bool:
         """Whether the coming backward pass may mix the ranks' gradients."""
         return self.ranks.many
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        """Around each backward pass of the updater's."""
+        return nullcontext()
 
     def after_backward(self, widened: bool) -> None:
         """Take note of a backward pass."""
