@@ -42,6 +42,8 @@ def masters(updater):
 
 @pytest.mark.parametrize(("master_weights", "expected"), [(None, 0.9), (False, 1.0)])
 def test_a_thousand_small_updates_add_up(kind, master_weights, expected):
+    if kind.scales or master_weights is False:
+        kind.not_on_xla("a thousand graphs are slow, and one case shows the sum")
     updater = kind.build(bf16([1.0]), plain_sgd(1e-4), master_weights=master_weights)
     for _ in range(1000):
         push(updater, [1.0])

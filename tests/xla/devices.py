@@ -154,8 +154,11 @@ def mesh():
     assert "devices=" in torch_xla._XLAC._get_xla_sharding_spec(model.up.weight)
     assert_same_weights(model, reference, atol=1e-5)
 
+    weight = model.up.weight.detach().cpu()
     updater.load_state_dict(updater.state_dict())
+    updater.after_step(logged.append, model.up.weight)
     updater.apply(joined.loss_on(model, data[0]), False)
+    assert torch.equal(logged[-1], weight)
     assert "devices=" in torch_xla._XLAC._get_xla_sharding_spec(updater.optimizer.state[model.up.weight]["exp_avg"])
 
 

@@ -187,7 +187,7 @@ def test_step_hooks_see_real_updates_only_for_one_more_execution(kind, wrapped):
         if index == 3:
             start_counting()
         push(updater, [gradient] * 2)
-    assert count("ExecuteTime") <= 2 * 3
+    assert count("ExecuteTime") == 2 * 3
     assert (seen, count("CompileTime"), values(updater.model.w[0])) == (["before", "after"] * 4, 0, [-10.0, -10.0])
 
 
