@@ -351,3 +351,17 @@ def on_ranks_what_would_drift_or_hang():
 
 def test_what_would_drift_or_hang_is_named(two):
     two(on_ranks_what_would_drift_or_hang)
+
+
+def on_ranks_inner_module(bits):
+    model = Weights([0.0]).bfloat16()
+    updater = Kind(Updater, "cpu").build(model, plain_sgd(), accum_steps=2, state_bits=bits)
+    wrapper = DistributedDataParallel(model)
+    for _ in range(2):
+        updater.apply(wrapper([1.0 + 2 * dist.get_rank()]))
+    assert values(model.w[0]) == [-2.0]
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_wrapper_that_the_updater_was_not_given_still_averages(two, bits):
+    two(on_ranks_inner_module, bits)

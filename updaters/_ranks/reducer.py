@@ -57,8 +57,8 @@ class Reducer:
         return nullcontext()
 
     def will_reduce(self) -> bool:
-        """Whether the coming backward pass may mix the ranks' gradients."""
-        return self.ranks.many
+        """Whether the coming backward pass may mix the ranks' gradients, perhaps in a wrapper that is out of sight."""
+        return self.ranks.many or self.ranks.has_unseen_ranks()
 
     def backward_pass(self) -> AbstractContextManager[None]:
         """Around each backward pass of the updater's."""
