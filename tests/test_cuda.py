@@ -187,20 +187,20 @@ def fused(calls):
 
 @both
 @pytest.mark.parametrize("optimizer", ["adam", "adamw"])
-def test_fused_adam_is_handed_no_gradient_whose_square_overflows(cls, optimizer):
+@pytest.mark.parametrize("clip", [{}, {"clip_value": math.inf}, {"clip_value": 1.0, "clip_fn": lambda *_: None}])
+def test_fused_adam_steps_with_no_gradient_whose_square_overflows(cls, optimizer, clip):
     """From torch 2.14, the CUDA kernel would make NaN weights of it."""
 
     def look(name, arguments):
-        if "_fused_" in name:
+        if "_fused_" in name and not arguments.get("found_inf"):
             divisor = arguments.get("grad_scale")
             squares.append((arguments["grads"][0] / (1 if divisor is None else divisor)).square().max().item())
 
-    updater, squares = Kind(cls, "cpu").build(Weights([0.0, 0.0]), optimizer), []
+    updater, squares = Kind(cls, "cpu").build(Weights([0.0, 0.0]), optimizer, **clip), []
     with Spy(look):
         results = [push(updater, gradient) for gradient in ([1e20, 1.0], [3.0, 1.0], [1e30, 1.0])]
-    assert list(map(math.isfinite, squares)) == [True] * 3
-    assert squares[1] == pytest.approx(9.0)
-    assert not any(result.skipped for result in results)
+    assert squares == pytest.approx([9.0])
+    assert [values(result.skipped) for result in results] == [True, False, True]
     assert updater.model.w[0].isfinite().all()
 
 

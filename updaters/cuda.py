@@ -68,7 +68,7 @@ class UpdaterCuda(Updater):
             self._settle()
             # The activations are at their peak now. An EMA that copies or gathers weights waits for the update.
             ema = self._followers.owed_ema
-            if ema is not None and not self._reducer.gathers and not ema.is_heavy:
+            if ema is not None and not self._reducer.gathers and not ema.copies_weights:
                 self._catch_up()
         super()._begin_call()
 

@@ -40,7 +40,8 @@ class SkipSpikes:
         excess = norm.log() - mean
         watching = count < self.warmup
         usable = finite(excess)  # A norm of 0, inf or NaN says nothing about the usual size.
-        # In the warm-up, a norm that is very far from the others cancels one of them, and so the majority wins.
+        # In the warm-up, a norm that is very far from the others is left out, and takes one off the count.
+        # If the first norm was the odd one, the count so returns to 0, and the mean starts anew.
         dissents = usable & watching & (count > 0) & (excess.abs() / limit * 2 > max(self.warmup, 2))
         usable = usable & ~dissents
         move = torch.where(watching, excess, excess.clamp(-limit, limit)) / (count + 1).clamp(max=self.memory)

@@ -1,7 +1,7 @@
 """The fields, and the one pipeline that every class runs. A subclass overrides the hooks at the end."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from ._checkpoint.load import load
 from ._checkpoint.parts import Parts
 from ._checkpoint.save import save
 from ._followers.deferred import DeferredCalls, KeptOnDevice
-from ._followers.ema import Ema, EmaStep
+from ._followers.ema import Ema, EmaStep, TimmEmaStep, check_ema_covers
 from ._followers.followers import Followers, Pending
 from ._followers.schedulers import Schedulers, SchedulerStep, warn_if_idle
 from ._gradients.accumulator import Accumulator
@@ -144,7 +144,7 @@ class Updater:
 
     def _update(self, collect: Callable[[], Update], stepper: Stepper | None = None) -> StepResult:
         """The whole update. Ctrl-C waits for its end, and the window is closed however it ends."""
-        with SignalsHeld(), self._closing_window():
+        with nullcontext() if stepper else SignalsHeld(), self._closing_window():  # A closure's step can be undone.
             if stepper or not self._steps_ahead():
                 self._catch_up()  # The last update's scheduler and EMA come before this one.
             self._reducer.reshard()
@@ -210,6 +210,8 @@ class Updater:
         """End a short window with an update, if one is open, and run all deferred work."""
         self._accumulator.check_intact()
         self._reducer.check_update()
+        with PlainModes(self._device):
+            self._catch_up()
         result = None
         with self._call():
             self._weights.refresh()
@@ -274,9 +276,7 @@ class Updater:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
         self._accumulator.check_intact()
         with PlainModes(self._device):
-            parts = self._parts()
-            self._merge_model_writes(keep_edits=True)
-            return save(parts, several=isinstance(self.optimizer, list | tuple))
+            return save(self._parts(), several=isinstance(self.optimizer, list | tuple))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
         """Load an updater's state, an optimizer's, or a timm checkpoint: all of it, or on ValueError none.
@@ -305,6 +305,8 @@ class Updater:
         weights.expects_float16 = self._scales or uses_float16(self.precision, module, optimizers)
         if callable(self.clip_fn) or need_gradients(self.transforms):
             weights.check_gradients_can_be_shown()
+        if module is not self.model:
+            check_ema_covers(self.ema, module)
         if self.fuse == "kernels":
             require_kernels(weights, self._kernels())
         self._reducer = self._find_reducer()
@@ -330,7 +332,11 @@ class Updater:
             raise AttributeError(f"{name} cannot change once the updater is built. Build a new updater.")
         if built and not hasattr(self, name):
             warn_of_near_miss(name, ["num_updates", *(field.name for field in fields(Updater))])
-        super().__setattr__(name, checked(name, value, self._scales))
+        if built and name == "ema" and self._weights.model is not self.model:
+            check_ema_covers(checked(name, value, self._scales), self._weights.model)
+        if built and name == "scaler" and value is not None:
+            checked("skip_nonfinite", self.skip_nonfinite, scales=True)
+        super().__setattr__(name, checked(name, value, self._scales or vars(self).get("scaler") is not None))
         if built and name == "accum_steps":
             self._accumulator.prepare(value)
         elif built and name == "scheduler":
@@ -349,10 +355,10 @@ class Updater:
     # The stages, in their order.
 
     def _check_plain_optimizers(self) -> None:
-        for name in self._wants_closure:
+        if self._wants_closure:
             raise TypeError(
-                f"optimizer={name} evaluates the loss itself. Call apply_closure(closure), where closure() returns "
-                "the loss."
+                f"optimizer={self._wants_closure[0]} evaluates the loss itself. Call apply_closure(closure), where "
+                "closure() returns the loss."
             )
 
     def _check_closed(self, action: str) -> None:
@@ -406,6 +412,7 @@ class Updater:
         return update
 
     def _check_finite(self, update: Update) -> None:
+        update.checks_finite = self.skip_nonfinite
         if self.skip_nonfinite and update.norm is not None:
             update.skip_if(nonfinite(update.norm), nonfinite=True)
 
@@ -423,15 +430,18 @@ class Updater:
 
     def _step(self, update: Update, given: Stepper | None, watch: Watch | None) -> Stepped:
         rate = mean_rate(self._optimizers)
-        ema = None if self.ema is None else EmaStep(self.ema, self._weights, self.num_updates + 1)
+        ema = self._followers.next_ema_step(self.ema, self._weights)
         if update.skip is True:
             return rate, ema, None
+        update.grads.release()
+        if update.grads.shown:  # The user's code may have added a parameter group.
+            self._weights.refresh()
         steppers = [given] if given else [self._stepper(each) for each in self._optimizers]
         self._last_steps = [each.name for each in steppers]
-        ours = [each for each in steppers if isinstance(each, KernelStepper)]
-        if ema and ours:
-            averages, ema_rate = ema.offer()
-            ema.leave_out(slot for each in ours for slot in each.take_averages(averages, ema_rate))
+        if isinstance(ema, TimmEmaStep) and not any(each.runs_user_code for each in steppers):
+            for each in steppers:
+                if isinstance(each, KernelStepper):
+                    ema.leave_to_kernel(each.take_averages(ema.averages(), ema.rate))
         error = take_step(update, steppers, watch.parts if watch else all_at_once)
         if not update.grads.shown and (self._accumulator.window.count > 1 or not self._is_lean()):
             self._weights.keep_gradient_memory()
@@ -446,7 +456,7 @@ class Updater:
             if self._scales:
                 suspect = suspect & (negate(verdict.nonfinite) | nonfinite(verdict.loss))
             self._stats.repair(self._to_scalar, suspect)
-        norm = None if update.first_norm is None else update.grads.narrow(update.first_norm)
+        norm = None if update.first_norm is None else update.grads.reported(update.first_norm)
         flags = (as_tensor(flag, self._device, torch.bool) for flag in (update.skip, update.nonfinite))
         result = self._result(update.loss, update.loss_scale, norm, *flags, details=details)
         evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit)

@@ -409,3 +409,23 @@ def test_training_goes_on_after_a_first_call_inside_inference_mode(kind, call):
     run(source, batches(3), flush=False)
     saved = through_a_file(source.state_dict())
     assert_identical(train(torch.inference_mode()), train(nullcontext()))
+
+
+def test_without_strict_a_new_torch_scheduler_starts_from_its_own_rate(kind):
+    source, target = kind.build(), kind.build()
+    source.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(source.optimizer, 2)
+    target.scheduler = torch.optim.lr_scheduler.StepLR(target.optimizer, 10)
+    run(source, batches(2))
+    with warns_once("scheduler"):
+        target.load_state_dict(source.state_dict(), strict=False)
+    assert (source.get_average_lr(), target.get_average_lr()) == (0.0, 0.1)
+
+
+def test_a_transforms_own_state_may_hold_a_negative_step():
+    class Counter:
+        __call__ = load_state_dict = staticmethod(lambda _: None)
+        state_dict = staticmethod(lambda: {"step": -1})
+
+    updater = EAGER.build(transforms=[Counter()])
+    updater.load_state_dict(updater.state_dict(), num_updates=2)
+    assert updater.num_updates == 2

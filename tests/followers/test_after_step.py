@@ -91,3 +91,13 @@ def test_a_deferred_call_can_save_a_batchnorm_model_with_safetensors(kind, tmp_p
     saved = safetensors.load_file(path)
     del saved["1.num_batches_tracked"], expected["1.num_batches_tracked"]
     torch.testing.assert_close(saved, expected, atol=0, rtol=0)
+
+
+def test_a_deferred_call_runs_in_a_flush_under_inference_mode(kind):
+    kind.not_on_xla("it swaps no statistics")
+    updater, seen = kind.build(net(batchnorm=True), after_step_closure=True), []
+    run(updater, batches(1), flush=False)
+    updater.after_step(seen.append, 1)
+    with torch.inference_mode():
+        updater.flush()
+    assert seen == [1]

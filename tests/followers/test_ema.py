@@ -55,3 +55,22 @@ def test_an_ema_with_another_interface_is_refused_at_build(library, dtype):
     with pytest.raises((TypeError, ValueError), match=r"ema=.*EMA") as refusal:
         Updater(model, plain_sgd()(model.parameters()), ema=ema)
     assert "ema.float()" not in str(refusal.value), "this EMA holds the trained model, which that would cast"
+
+
+def test_a_deferred_call_sees_timms_ema_up_to_date_beside_a_frozen_half_base(kind):
+    kind.not_on_xla("its step closures run after the next call")
+    model, seen = Weights([0.0], torch.zeros(1).bfloat16()), []
+    model.w[1].requires_grad_(False)
+    updater = kind.build(model, plain_sgd(), ema=ModelEmaV3(model, decay=0.5).float().to(kind.device))
+    for _ in range(3):
+        push(updater, [1.0], None)
+        updater.after_step(lambda: seen.extend(values(updater.ema.module.w[0])))
+    updater.flush()
+    assert seen == [-1.0, -1.5, -2.25]
+
+
+@pytest.mark.parametrize("model", [None, "list"])
+def test_an_ema_that_does_not_cover_a_list_of_modules_is_refused(model):
+    modules = torch.nn.ModuleList([net(), net()])
+    with pytest.raises(ValueError, match="ModuleList"):
+        Updater(model and list(modules), plain_sgd()(modules.parameters()), ema=ModelEmaV3(modules[0]))

@@ -77,3 +77,10 @@ def test_a_run_that_only_skips_raises_and_names_the_parameter(kind, finite_loss)
     assert_identical(list(updater.model.w), before)
     assert not values(push(updater, [1.0], None).skipped)
     assert issubclass(NonFiniteError, FloatingPointError)
+
+
+def test_without_the_check_a_clip_skips_nothing(kind):
+    if kind.scales:
+        pytest.skip("a scaler needs the check")
+    updater = kind.build(Weights([1.0]), "adamw", clip_value=1.0, skip_nonfinite=False)
+    assert not values(push(updater, [math.inf]).skipped)

@@ -141,3 +141,11 @@ def test_a_copy_made_in_an_open_window_makes_the_whole_update(kind, dtype, clone
     for each in (clone(updater), updater):
         push(each, [4.0])
         assert values(each.model.w[0]) == [-3.0]
+
+
+def test_gradients_that_share_memory_from_a_later_micro_batch_are_divided_once(kind):
+    updater = kind.build(Weights([0.0], [0.0], [0.0]), lambda x: torch.optim.SGD(x, 1.0, foreach=True), accum_steps=2)
+    first, second, third = updater.model.w
+    updater.apply(third.sum())
+    updater.apply(((first[None] + second[None]) * torch.ones(1, 1).to(kind.device)).sum())
+    assert list(map(values, updater.model.w)) == [[-0.5]] * 3

@@ -24,6 +24,7 @@ from helpers import (
     on_cpu,
     peak_bytes,
     plain_loop,
+    plain_sgd,
     push,
     run,
     through_a_file,
@@ -301,3 +302,43 @@ def test_the_cuda_classes_step_through_triton_with_no_stall():
     subprocess.run(
         [sys.executable, "-c", program], check=True, env={**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": path}
     )
+
+
+@pytest.mark.parametrize("tied", ["before the first update", "later"])
+def test_weights_that_share_memory_are_left_to_torch(tied):
+    """Two threads would race for them."""
+    updater = EAGER.build(Weights([0.0], [0.0]), plain_sgd())
+    first, second = updater.model.w
+    if tied == "later":
+        push(updater, [0.0], [0.0])
+    second.data = first.data
+    push(updater, [1.0], [1.0])
+    assert (values(first), "step='torch'" in repr(updater)) == ([-2.0], True)
+
+
+@pytest.mark.parametrize("change", ["transposed", "dtype", "freed"])
+def test_state_that_changed_in_place_since_it_was_checked_does_not_reach_them(change):
+    updater = EAGER.build(Weights(torch.zeros(4, 4)), "adamw", fuse="kernels")
+    for _ in range(3):
+        push(updater, 1.0)
+    moment = updater.optimizer.state[updater.model.w[0]]["exp_avg"]
+    if change == "freed":
+        moment.untyped_storage().resize_(0)
+    else:
+        moment.data = moment.data.t() if change == "transposed" else moment.data.half()
+    with pytest.raises(RuntimeError, match="cannot run"):
+        push(updater, 1.0)
+
+
+def test_an_ema_follows_a_layer_and_a_buffer_that_were_replaced():
+    def train(fuse):
+        updater = EAGER.build(net(batchnorm=True), "sgd", fuse=fuse)
+        ema = updater.ema = ModelEmaV3(updater.model, decay=0.5)
+        if not fuse:
+            ema.update = ema.update  # With a method of the instance's own, timm's code runs.
+        run(updater, batches(3))
+        ema.module[3], updater.model[1].running_mean = net(seed=1)[2], torch.ones(6)
+        run(updater, batches(2))
+        return dict(ema.state_dict())
+
+    torch.testing.assert_close(train(True), train(False))

@@ -137,3 +137,13 @@ def test_8_bit_state_resumes_bit_for_bit_and_at_its_size(library):
         for updater in (first, second):
             push(updater, gradient)
     assert_same_weights(second.model, first.model, atol=0, rtol=0)
+
+
+def test_a_hook_that_steps_through_data_gets_the_warning_too(kind):
+    def step(weight):
+        weight.data.add_(weight.grad, alpha=-0.1)
+
+    updater = kind.build(Weights([1.0]), plain_sgd(0.1), clip_value=0.5)
+    updater.model.w[0].register_post_accumulate_grad_hook(step)
+    with warns_once("backward"):
+        push(updater, [1.0])

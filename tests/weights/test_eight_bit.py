@@ -305,3 +305,17 @@ def test_it_is_refused_on_xla_alone(kind):
     else:
         with pytest.raises(AttributeError, match="state_bits"):
             kind.build(state_bits=8).state_bits = 32
+
+
+def test_the_optimizers_own_load_is_refused_before_it_casts_the_scales():
+    updater = build(dtype=torch.float16)
+    run(updater, batches(1))
+    with pytest.raises(RuntimeError, match=r"updater\.load_state_dict"):
+        updater.optimizer.load_state_dict(updater.optimizer.state_dict())
+
+
+def test_a_clip_by_value_frees_each_half_gradient_as_it_widens_it():
+    model = Weights(*torch.ones(32, 2**13).bfloat16())
+    updater = EAGER.build(model, "adamw", state_bits=8, clip_fn="value", clip_value=1.0)
+    push(updater, *[1.0] * 32)
+    assert peak_bytes(lambda: updater.apply(sum(each.sum() for each in model.w))) / 2**18 < 4.5

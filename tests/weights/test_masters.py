@@ -293,3 +293,14 @@ def test_a_lazy_half_model_gets_its_masters_once_it_has_weights(kind):
         run(updater, batches(3))
     assert masters(lazy) == masters(built)
     assert_same_weights(lazy.model, twin, atol=0, rtol=0)
+
+
+def test_saving_while_other_weights_are_swapped_in_changes_nothing(kind):
+    updater = kind.build(bf16([1.0]), plain_sgd(1e-4))
+    push(updater, [1.0])
+    own = {"w.0": updater.model.w[0].detach().clone()}
+    updater.model.load_state_dict({"w.0": torch.tensor([5.0])})
+    assert values(updater.state_dict()["updater"]["masters"]["0"]) == [5.0]
+    updater.model.load_state_dict(own)
+    push(updater, [1.0])
+    assert masters(updater)[0] == pytest.approx([0.9998])

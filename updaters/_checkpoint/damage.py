@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .._base.checks import is_number
+from .._base.optimizers import State
 from .._base.tensors import PLAIN, local
 from .._base.warnings import warn
-from .parts import State
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf")
 """State that torch and timm keep in the shape of its parameter."""
 
-_COUNTS = ("num_updates", "nonfinite_streak", "count", "step")
+_LEAST = {"num_updates": 0, "nonfinite_streak": 0, "count": 0, "step": 0, "unit": 1}
 # The list of contents is one string among the placeholders. A key of its own would lock out sharded checkpoints.
 _CONTENTS = "contents: "
 
@@ -29,11 +29,12 @@ def write_contents(own: State, optimizers: Sequence[State]) -> None:
 
 
 def check_contents(own: State, optimizers: Sequence[State]) -> None:
-    present = _contents(own, optimizers)
+    present, missing = _contents(own, optimizers), []
     for entry in own["placeholders"][0]:
         if isinstance(entry, str) and entry.startswith(_CONTENTS):
-            for name in sorted(set(entry.removeprefix(_CONTENTS).split()) - present):
-                raise ValueError(f"it was saved with {name}, which is missing")
+            missing += sorted(set(entry.removeprefix(_CONTENTS).split()) - present)
+    if missing:
+        raise ValueError(f"it was saved with {missing[0]}, which is missing")
 
 
 def check_values(state: object) -> None:
@@ -42,14 +43,19 @@ def check_values(state: object) -> None:
         if isinstance(value, Tensor) and value.is_meta:
             raise ValueError(f"{name} is a meta tensor, which has no values")
         single = is_number(value) or (type(value) is Tensor and value.numel() == 1)
-        if path[-1] in _COUNTS and single and not value >= 0:
+        ours = not {"schedulers", "transforms", "ema"} & set(path[:2])
+        if ours and single and path[-1] in _LEAST and not value >= _LEAST[path[-1]]:
             raise ValueError(f"the count {name} is {float(value)}")
 
 
 def warn_of_nonfinite_moments(optimizers: Sequence[State]) -> None:
     """A real run can have saved one, so it is no reason to refuse."""
     for path, value in _leaves([saved.get("state") for saved in optimizers]):
-        if path[-1] in MOMENTS and isinstance(value, Tensor) and type(part := local(value)) in PLAIN:
+        if (
+            path[-1].removesuffix("_scale") in MOMENTS
+            and isinstance(value, Tensor)
+            and type(part := local(value)) in PLAIN
+        ):
             plain = part.layout is torch.strided and part.is_floating_point() and part.numel()
             if plain and not torch.stack(part.aminmax()).isfinite().all():
                 warn(

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.checks import as_tuple, brief, check_count, check_flag
+from .._base.optimizers import State
 from .._base.snapshot import Snapshot
 from .._base.tensors import copy_like, is_dtensor
 from .._base.warnings import warn
@@ -19,10 +20,11 @@ from .._weights.eight_bit import has_more_digits
 from .._weights.masters import MasterSlot
 from .damage import check_contents, check_values, count_states, warn_of_nonfinite_moments
 from .optimizer_state import OptimizerLoad
-from .parts import Parts, State
+from .parts import Parts
 from .placeholders import drop_placeholders
 
 _VERSIONS = (1, 2)
+_RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 
 
 def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int | None) -> None:
@@ -60,6 +62,8 @@ class _Load:
         self._helpers: list[tuple[Any, State]] = []
         self._mismatches: list[str] = []
         self._ema = self._moves_schedule = False
+        self._keeps_rates = False  # A torch scheduler that starts anew goes on from the rate that it finds.
+        self._rates = [{key: x[key] for key in x.keys() & _RATES} for x in _groups(parts)]
         self._window = copy.copy(parts.accumulator.window)
         self._window.count = 0
         self._masters: dict[int, Tensor] = {}
@@ -75,7 +79,7 @@ class _Load:
         self._loads = [OptimizerLoad(optimizer, saved, parts.weights) for optimizer, saved in pairs]
         if own is not None:
             check_contents(own, self._saved)
-        # By slot. In 8-bit state a weight's further digits lie with its moments.
+        # The saved optimizer state of each weight. In 8-bit form it also has what stands for the master.
         self._entries = {parts.weights.by_id[id(x)].weight: entry for each in self._loads for x, entry in each.entries}
 
     def _check_own(self, own: State) -> None:
@@ -125,6 +129,7 @@ class _Load:
             saved = None if at is None else _merge_twin_keys(copy.deepcopy(left.pop(at)["state"]))
             if type(helper).__module__.startswith("timm.") or saved is None:
                 # As in timm's own script, its schedulers keep the settings that they were built with.
+                self._keeps_rates |= saved is None and kind == "schedulers" and not hasattr(helper, "step_update")
                 self._moves_schedule |= hasattr(helper, "step_update") and repr(saved) != repr(helper.state_dict())
             else:
                 self._helpers.append((helper, saved))
@@ -175,6 +180,8 @@ class _Load:
             if isinstance(slot, MasterSlot):
                 entry = self._entries.get(slot.weight, {})
                 slot.load(self._masters.get(index, entry.get("master")), entry.get("extra_bits"))
+        for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
+            group.update(rates)
         if parts.scaler is not None and self._scaler:
             parts.scaler.load_state_dict(self._scaler)
         parts.stats.load_state_dict(own["running_stats"] if own else [])
@@ -187,8 +194,15 @@ class _Load:
         if num_updates is not None or self._moves_schedule:
             followers.set_count(followers.num_updates if num_updates is None else int(num_updates), parts.schedulers)
         if self._mismatches:
-            warn(f"The state was loaded in part: {'; '.join(self._mismatches)}. What it lacks stays as it was built.")
+            new_ema = parts.ema is not None and not self._ema
+            advice = " So load the model's weights into ema.module, unless it was built from them." if new_ema else ""
+            parts_left_out = "; ".join(self._mismatches)
+            warn(f"The state was loaded in part: {parts_left_out}. What it lacks stays as it was built.{advice}")
         warn_of_nonfinite_moments(self._saved)
+
+
+def _groups(parts: Parts) -> list[State]:
+    return [group for optimizer in parts.weights.optimizers for group in optimizer.param_groups]
 
 
 def _sections(state: Mapping[str, Any]) -> tuple[Any, Any, Any]:

@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from .._base.optimizers import is_stock, moment_keys
+from .._base.optimizers import State, is_stock, moment_keys
 from .._base.snapshot import reachable
 from .._base.tensors import copy_like, is_dtensor, local, map_tensors
 from .._kernels.job import BLOCK, same_order
 from .._weights.eight_bit import is_narrow, narrow_state, widen_state
 from .._weights.weights import Weights
 from .damage import MOMENTS
-from .parts import State
 from .placeholders import claim
 
 # How a step is computed is the business of the optimizer in hand, not of the one that was saved.
@@ -104,7 +103,9 @@ class OptimizerLoad:
         for key, value in entry.items():
             if key.endswith("_8bit") and not is_stock(self._optimizer):
                 raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")
-            if key.removesuffix("_8bit") not in (*MOMENTS, "master", "extra_bits") or not getattr(value, "ndim", 0):
+            if key.removesuffix("_8bit") not in (*MOMENTS, "master", "extra_bits") or not isinstance(value, Tensor):
+                continue
+            if not value.ndim and not is_stock(self._optimizer):  # NovoGrad has one second moment for a whole tensor.
                 continue
             if value.shape != tensor.shape:
                 shapes = f"{tuple(value.shape)}, and the parameter has {tuple(tensor.shape)}"

@@ -13,8 +13,6 @@ from .._weights.batchnorm import RunningStats
 from ..scaler import LossScaler
 from ..transforms import Transform
 
-State = dict[str, Any]
-
 
 @dataclass
 class Parts:

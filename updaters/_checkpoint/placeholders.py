@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_second_order, moment_keys, needs_closure
+from .._base.optimizers import State, is_second_order, moment_keys, needs_closure
 from .._base.snapshot import Snapshot, reachable
 from .._base.tensors import map_tensors
 from .._weights.eight_bit import narrow_state
-from .parts import State
 
 _OFFERED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 

@@ -2,10 +2,12 @@
 
 import copy
 
+from .._base.optimizers import State
 from .._base.tensors import copy_like, is_dtensor
 from .._base.warnings import warn
+from .._weights.masters import MasterSlot
 from .damage import count_states, write_contents
-from .parts import Parts, State
+from .parts import Parts
 from .placeholders import add_placeholders
 
 
@@ -21,7 +23,7 @@ def save(parts: Parts, several: bool) -> State:
         "parameters": [[str(slot.held.dtype), list(slot.held.shape)] for slot in slots],
         "state_counts": list(map(count_states, optimizers)),
         "placeholders": [[] for _ in optimizers],
-        "masters": {str(index): slot.held.detach() for index, slot in enumerate(slots) if slot.held is not slot.weight},
+        "masters": {str(index): slot.to_save() for index, slot in enumerate(slots) if isinstance(slot, MasterSlot)},
         "window": _save_window(parts),
         "running_stats": parts.stats.state_dict(),
         "ema": None if parts.ema is None else dict(parts.ema.state_dict()),

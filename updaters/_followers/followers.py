@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from .._base.verdict import Later, Verdict
 from .._health.monitor import Evidence, Monitor
 from .._step.undoing import Undo
+from .._weights.weights import Weights
 from ..scaler import LossScaler
-from .ema import EmaStep
+from .ema import Ema, EmaStep, TimmEmaStep, TimmPairs, is_timms_own
 from .schedulers import Schedulers, SchedulerStep, told_the_count
 
 
@@ -32,6 +33,17 @@ class Followers:
         """For the pending update."""
         self.owed_ema: EmaStep | None = None
         """For a real update. It may change what FSDP2 gathers, so it is not part of `settle`."""
+        self._pairs: TimmPairs | None = None
+
+    def next_ema_step(self, ema: Ema, weights: Weights) -> EmaStep | None:
+        if ema is None or not is_timms_own(ema):
+            self._pairs = None
+            return None if ema is None else EmaStep(ema, weights, self.num_updates + 1)
+        if self._pairs is None or not self._pairs.still_hold(ema):
+            self._pairs = TimmPairs(ema, weights.model)
+        if not self._pairs.usable:
+            return EmaStep(ema, weights, self.num_updates + 1)
+        return TimmEmaStep(ema, weights, self.num_updates + 1, self._pairs)
 
     def settle(self, schedulers: Schedulers, scaler: LossScaler | None) -> None:
         """One rank may do this alone."""

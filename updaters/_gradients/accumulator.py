@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.contexts import phase
+from .._base.optimizers import is_stock
 from .._base.scalars import Scalar, at_least, is_one, nonfinite, over, where
 from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
@@ -83,13 +84,13 @@ class Accumulator:
         for slot in () if widens else halves:
             slot.spare = None
         before = gradient_versions(self.weights.slots)
-        self._warn_of_other_hands(len(before))
+        self._warn_if_gradients_came_or_went(len(before))
         try:
             with (
                 phase("backward"),
                 self.reducer.backward_pass(),
                 _NOTHING if self.bystanders.looked else self.bystanders.look(),
-                widening_on_arrival(halves) if widens and lean and not self.reducer.will_reduce() else _NOTHING,
+                widening_on_arrival(halves) if widens and lean and self._owns_gradients() else _NOTHING,
             ):
                 window.backward(loss, share, options)
         except BaseException:
@@ -134,7 +135,8 @@ class Accumulator:
             else:
                 grads.divisor = meter.to_scalar(divisor)
         kept = meter.to_scalar(norm) if measured else None
-        update = Update(grads, loss, losses, window.scale, order, kept, kept, window.history, culprit)
+        update = Update(grads, loss, losses, window.scale, order, first_norm=kept, norm=kept, history=window.history)
+        update.culprit = culprit
         update.empty = meter.to_scalar(empty)  # type: ignore[assignment]
         update.skip_if(update.empty)
         return update
@@ -148,20 +150,24 @@ class Accumulator:
         self.reducer.reset(self._failed)
         self.window.count, self._filled, self._failed = 0, 0, False
 
+    def _owns_gradients(self) -> bool:
+        """Whether no hook on the backward pass, such as DDP's or Horovod's, will look for a gradient in `.grad`."""
+        shared = self.reducer.will_reduce() or self.reducer.ranks.has_unseen_ranks()
+        return not shared and any(map(is_stock, self.weights.optimizers))
+
     def _count(self, loss: Tensor, share: Scalar) -> None:
         self.window.add(loss, share, self.call)
         self.reducer.after_backward(bool(self.weights.halves))
-        if self.window.count == 1:
-            self._filled = separate_gradients(self.weights.slots)
+        self._filled = separate_gradients(self.weights.slots)
 
     def _weigh(self, weight: Scalar, meter: Meter, agree: bool) -> None:
         """Choose the unit of the weights. Ranks must `agree` on it before they mix their gradients."""
         window = self.window
         # A change of unit that the host cannot see would cost a pass over the gradients for each micro-batch.
-        stays = isinstance(weight, Tensor) and not self.weights.expects_float16
-        peak = where(window.peak > 0, window.peak, weight) if stays else at_least(weight, window.peak)
+        keeps_unit = isinstance(weight, Tensor) and not self.weights.expects_float16
+        peak = where(window.peak > 0, window.peak, weight) if keeps_unit else at_least(weight, window.peak)
         factor = window.raise_peak(self.reducer.ranks.largest(peak) if agree else peak)
-        if window.count and not is_one(factor) and (agree or not stays):
+        if window.count and not is_one(factor) and (agree or not keeps_unit):
             grads = ScaledGradients(self.weights.slots, meter)
             (grads.multiply_in_graph if self._in_graph else grads.multiply)(factor)
 
@@ -176,7 +182,7 @@ class Accumulator:
                 last = at_least(bad.max().to(grads.meter.device), last)  # type: ignore[union-attr]
         return last
 
-    def _warn_of_other_hands(self, filled: int) -> None:
+    def _warn_if_gradients_came_or_went(self, filled: int) -> None:
         if filled and not self.window.count:
             self._warner.once(
                 "foreign",

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from .._base.optimizers import is_torchs_own
+from .._base.tensors import local
 from .._base.warnings import Warner
 from .._weights.weights import Weights
 
@@ -22,9 +24,12 @@ class Bystanders:
     def look(self) -> Iterator[None]:
         weights = [slot.weight for slot in self._weights.slots if slot.weight.requires_grad]
         versions, attached = [weight._version for weight in weights], _attached_gradients(weights)
+        # A hook may write through `.data`, which leaves the version alone.
+        hooked = [weight for weight in weights if weight._post_accumulate_grad_hooks]
+        sums = _sums(hooked)
         yield
         self.looked = True
-        if versions != [weight._version for weight in weights]:
+        if versions != [weight._version for weight in weights] or sums != _sums(hooked):
             self._warner.once(
                 "stepped in backward",
                 "A hook changed the weights inside the backward pass. Gradients there are not yet unscaled, averaged, "
@@ -39,6 +44,10 @@ class Bystanders:
                 f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "
                 "updater cannot unscale, average or clip them. Use no loss scaler, clip, accum_steps or weight."
             )
+
+
+def _sums(weights: list[Tensor]) -> list[str]:
+    return [str(local(weight).sum(dtype=torch.promote_types(weight.dtype, torch.float32)).item()) for weight in weights]
 
 
 def _attached_gradients(weights: list[Tensor]) -> set[tuple[str, int, int]]:

@@ -25,9 +25,10 @@ def clip(
 ) -> None:
     """Clip the gradients of the `chosen` parameters of the model, or by default of all that are trained."""
     grads, order = update.grads, update.order
-    update.bounded = chosen is None
+    if chosen is None and mode in ("norm", "value"):
+        update.bound = limit
     if mode == "norm" and chosen is None and update.norm is not None:
-        update.clip_norm, update.clip_limit = clip_later(grads, update.norm, limit), limit
+        update.clip_norm, update.clip_limit = _clip_later(grads, update.norm, limit), limit
         return
     slots = weights.slots if chosen is None else weights.among(_checked(chosen))
     if callable(mode):
@@ -43,11 +44,11 @@ def clip(
     else:
         part = grads.part(slots)
         norm, _ = ranks.join_stages(ranks.pool(part.local_norm(order), order).norm, order)
-        update.clip_norm, update.clip_limit = clip_later(part, grads.meter.to_scalar(norm), limit), limit
+        update.clip_norm, update.clip_limit = _clip_later(part, grads.meter.to_scalar(norm), limit), limit
         part.divide()
 
 
-def clip_later(grads: ScaledGradients, norm: Scalar, limit: float) -> Scalar:
+def _clip_later(grads: ScaledGradients, norm: Scalar, limit: float) -> Scalar:
     """Clip by norm through the divisor, with no pass over the gradients. Returns what `limit` was compared with."""
     norm = norm + 1e-6  # As in torch's `clip_grad_norm_`.
     grads.divisor = at_least(norm * (grads.divisor / limit), grads.divisor)

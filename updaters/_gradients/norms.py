@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.scalars import FLOAT32_MAX, Scalar, finite, nonfinite, wide_dtype
 from .._base.tensors import HALF, safe_norm
-from .._kernels.job import DTYPES, Kernels, flat, is_dense
+from .._kernels.job import DTYPES, Kernels, are_dense, flat, is_dense
 
 # A float32 sum drifts as it grows. A dot product of this length is within about 6e-5, even with outliers.
 _DOT = 2**16
@@ -57,7 +57,7 @@ def measure_each(tensors: list[Tensor], order: float) -> Norms:
 
 def measure_with(kernels: Kernels, tensors: list[Tensor], order: float) -> Norms | None:
     """None if these tensors are not for the kernels."""
-    if order != 2 or tensors[0].dtype not in DTYPES or not all(map(is_dense, tensors)):
+    if order != 2 or tensors[0].dtype not in DTYPES or not are_dense(tensors):
         return None
     norms = kernels.norms(tensors)
     return Norms(norms[-1], norms)

@@ -51,7 +51,7 @@ class ScaledGradients:
     def regroup(self, slots: Iterable[Slot]) -> None:
         """Look at the gradients again, after they may have been replaced."""
         found = {slot: grad for slot in slots if (grad := slot.grad) is not None}
-        self.slots, grads = list(found), list(found.values())
+        self.slots, grads, self._released = list(found), list(found.values()), False
         self.groups: dict[tuple[torch.device, torch.dtype, int], Group] = defaultdict(lambda: Group([], []))
         if _are_alike(grads):
             self.groups[grads[0].device, grads[0].dtype, 1] = Group(self.slots, grads)
@@ -74,12 +74,12 @@ class ScaledGradients:
     def has_float64(self) -> bool:
         return any(dtype in (torch.float64, torch.complex128) for _, dtype, _ in self.groups)
 
-    def narrow(self, norm: Scalar) -> Tensor:
+    def reported(self, norm: Scalar) -> Tensor:
         """A norm as users get it: a copy in float32, or in float64 if some gradient is."""
         return as_tensor(norm, self.meter.device, torch.float64 if self.has_float64 else torch.float32, copy=True)
 
     def local_norm(self, order: float) -> Scalar:
-        """The norm before the division. Of shards, its power mean over the ranks is the whole model's."""
+        """The norm before the division. A shard counts once for each shard of its tensor, since ranks take a mean."""
         norms, device = [], self.meter.device
         for (_, _, shards), group in self.groups.items():
             joint, each = self.meter.measure(group.tensors, order)
@@ -92,8 +92,16 @@ class ScaledGradients:
         return tensors[0] if len(tensors) == 1 else safe_norm(torch.stack(tensors), order)
 
     def widen(self) -> None:
-        if widen_gradients(self.slots):
+        if self._released or any(slot.total is not slot.weight and slot.weight.grad is not None for slot in self.slots):
+            self.release()
+            widen_gradients(self.slots)
             self.regroup(self.slots)
+
+    def release(self) -> None:
+        """Let go of the tensors until `regroup`, so that each is freed as soon as it is replaced."""
+        self._released = True
+        for group in self.groups.values():
+            group.tensors.clear()
 
     def divide(self) -> None:
         """Carry out the division, so that the slots hold the true gradients, in float32 beside half weights."""

@@ -40,7 +40,7 @@ def run_transforms(transforms: Sequence[Transform], update: Update, weights: Wei
         return ((slot.name, slot.held) for slot in weights.in_model_order() if slot.grad is not None)
 
     bad = as_tensor(nonfinite(norm), grads.meter.device, torch.bool)
-    veto = _vetoes(transforms, Gradients(grads.narrow(norm), bad, named))
+    veto = _vetoes(transforms, Gradients(grads.reported(norm), bad, named))
     if need_gradients(transforms):
         grads.regroup(weights.slots)
         pooled = ranks.pool(grads.local_norm(order), order, [veto])

@@ -23,7 +23,7 @@ class Update:
     norm: Scalar | None
     """The same as `first_norm`, until a transform changes the gradients."""
     history: list[tuple[int, Scalar]]
-    """The window's."""
+    """Each call of the window, with the sum of the losses up to it."""
     culprit: Scalar = -1
     """Under sharding, the last position in the model at which some rank has inf or NaN."""
     skip: Flag = False
@@ -31,8 +31,9 @@ class Update:
     empty: Flag = False
     clip_norm: Scalar = 0.0
     clip_limit: float = math.inf
-    bounded: bool = False
-    """Whether all gradients were clipped."""
+    bound: float = math.inf
+    """No element is larger than this, after the clip."""
+    checks_finite: bool = False
 
     def skip_if(self, flag: Flag, nonfinite: bool = False) -> None:
         flag = self.grads.meter.to_scalar(flag)  # type: ignore[assignment]

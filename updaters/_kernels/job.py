@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Protocol
 
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, strided, uint8
+
+from .._base.tensors import PLAIN
 
 BLOCK = 32
 """This many elements of an 8-bit moment, in memory order, share one scale."""
 
 DTYPES = (float32, bfloat16, float16)
 _BEYOND_ANY_OFFSET = 2**40
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(slots=True, eq=False)
@@ -110,6 +111,9 @@ class Job:
         return _is_vector(self.step, float32, 1, device)
 
 
+TENSOR_FIELDS = tuple(field.name for field in fields(Job) if field.type in (Tensor, Tensor | None))
+
+
 class Kernels(Protocol):
     """One formulation of the two passes. All tensors of a call are on one device, and none is empty."""
 
@@ -130,6 +134,16 @@ class Kernels(Protocol):
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one stretch of real memory, in any order of the dimensions."""
     return _is_plain(tensor) and fills_memory(tensor)
+
+
+def are_dense(tensors: Sequence[Tensor]) -> bool:
+    """The same for many strided tensors. For the usual ones, the loops run in C."""
+    usual = set(map(type, tensors)) <= PLAIN and all(map(Tensor.is_contiguous, tensors))
+    return have_memory(tensors) and not any(map(Tensor.is_neg, tensors)) if usual else all(map(is_dense, tensors))
+
+
+def have_memory(tensors: Sequence[Tensor]) -> bool:
+    return min(map(Tensor.data_ptr, tensors), default=0) > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
 
 
 def fills_memory(tensor: Tensor) -> bool:
@@ -157,17 +171,12 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is strided
-        and not tensor.is_neg()
-        # A storage starts at address 0 on XLA, and where sharding or offloading has freed it.
-        and (
-            (at := tensor.data_ptr()) > _BEYOND_ANY_OFFSET
-            or at != tensor.storage_offset() * tensor.itemsize
-            or not tensor.numel()
-        )
-    )
+    return type(tensor) in PLAIN and tensor.layout is strided and not tensor.is_neg() and _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """A storage starts at address 0 on XLA, and where sharding or offloading has freed it."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
 
 
 def _is_vector(tensor: Tensor | None, dtype: torch.dtype, length: int, device: torch.device) -> bool:

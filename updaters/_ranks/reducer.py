@@ -24,7 +24,7 @@ class Reducer:
     def check_optimizers(self, optimizers: Sequence[Optimizer], warner: Warner) -> None:
         if not self.ranks.many:
             return
-        for optimizer in filter(is_second_order, optimizers):
+        if optimizer := next(filter(is_second_order, optimizers), None):
             raise ValueError(
                 f"optimizer={type(optimizer).__name__} measures curvature on each rank's own batch, so the "
                 "ranks would drift apart. Use one process, or a first-order optimizer."

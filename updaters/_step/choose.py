@@ -16,16 +16,17 @@ Fuse = bool | str
 
 def choose_stepper(optimizer: Optimizer, weights: Weights, fuse: Fuse, found: Found, device: torch.device) -> Stepper:
     """Our kernels where they can run, then torch's fused step, then the plain one."""
-    narrow = optimizer in weights.eight_bit
-    if narrow or _asks_for_kernels(optimizer, fuse, found):
+    eight_bit = optimizer in weights.eight_bit
+    if eight_bit or _asks_for_kernels(optimizer, fuse, found):
         reason = why_no_kernels(optimizer, weights) or (found.reason if fuse == "kernels" else None)
         if not reason:
             stepper = KernelStepper(optimizer, weights, found.kernels, device)
-            if stepper.unfit is None:
+            if stepper.jobs.unfit is None:
                 return stepper
-            reason = _named(weights, stepper.unfit, why_unfit(stepper.unfit, narrow) or _UNLIKE)
-        if narrow or fuse == "kernels":
-            raise RuntimeError(_refusal(narrow, reason))
+            slot, reason = stepper.jobs.unfit
+            reason = _named(weights, slot, why_unfit(slot, eight_bit) or reason)
+        if eight_bit or fuse == "kernels":
+            raise RuntimeError(_refusal(eight_bit, reason))
     slots = weights.of(optimizer)
     widen_gradients(slots)
     theirs = torch_stepper(optimizer, slots, bool(fuse) and not weights.repeated, device)
@@ -52,9 +53,6 @@ def require_kernels(weights: Weights, found: Found) -> None:
             raise ValueError(_refusal(False, reason))
 
 
-_UNLIKE = "has a gradient or state that is sparse, or has another dtype, device or layout"
-
-
 def _asks_for_kernels(optimizer: Optimizer, fuse: Fuse, found: Found) -> bool:
     return fuse == "kernels" or (found.kernels is not None and all(map(leaves_choice_open, optimizer.param_groups)))
 
@@ -75,6 +73,6 @@ def _named(weights: Weights, slot: Slot, reason: str) -> str:
     return f"{name} {reason}"
 
 
-def _refusal(narrow: bool, reason: str) -> str:
-    wish, fix = ("state_bits=8", "state_bits=32") if narrow else ("fuse='kernels'", "fuse=True")
+def _refusal(eight_bit: bool, reason: str) -> str:
+    wish, fix = ("state_bits=8", "state_bits=32") if eight_bit else ("fuse='kernels'", "fuse=True")
     return f"{wish} needs the kernels, which cannot run: {reason}. Change that, or pass {fix}."

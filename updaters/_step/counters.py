@@ -24,12 +24,17 @@ def place_counters(optimizer: Optimizer) -> None:
 def place_counter(optimizer: Optimizer, state: dict[str, Tensor], device: torch.device) -> None:
     if state["step"].device != device or state["step"].dtype is not torch.float32:
         state["step"] = state["step"].to(device, torch.float32)
-    if not state["step"].is_cpu and counters_to_host not in optimizer._optimizer_state_dict_post_hooks.values():
-        optimizer.register_state_dict_post_hook(counters_to_host, prepend=True)
+    if not state["step"].is_cpu:
+        save_counters_on_host(optimizer)
 
 
-def counters_to_host(_: Optimizer, saved: dict[str, Any]) -> None:
-    """A hook that leaves `optimizer.state_dict()` as a plain loop would have written it."""
+def save_counters_on_host(optimizer: Optimizer) -> None:
+    """From now on, leave `optimizer.state_dict()` as a plain loop would have written it."""
+    if _to_host not in optimizer._optimizer_state_dict_post_hooks.values():
+        optimizer.register_state_dict_post_hook(_to_host, prepend=True)
+
+
+def _to_host(_: Optimizer, saved: dict[str, Any]) -> None:
     for group in saved["param_groups"]:
         for index in () if group.get("fused") or group.get("capturable") else group["params"]:
             if "step" in (state := saved["state"].get(index, {})):

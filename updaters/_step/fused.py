@@ -14,10 +14,10 @@ from torch.optim import SGD, Optimizer
 from .._base.optimizers import is_stock, moment_keys, step_hooks
 from .._base.scalars import Scalar, as_tensor, is_one
 from .._base.tensors import HALF, PLAIN, is_dtensor, local
-from .._gradients.clipping import clip_later
 from .._gradients.update import Update
 from .._kernels.job import fills_memory, same_order
 from .._weights.slot import Slot
+from .counters import save_counters_on_host
 from .stepper import Stepper
 
 # MPS has fused kernels too, but they ignore `grad_scale` and `found_inf`. Meta stands in for CUDA in tests.
@@ -38,15 +38,16 @@ class FusedStepper(Stepper):
         norm = update.norm
         on_gpu = isinstance(norm, Tensor) or self._device.type != "cpu"
         squares = type(self.optimizer) is not SGD and not update.grads.has_float64
-        if on_gpu and squares and norm is not None and not update.bounded:
-            clip_later(update.grads, norm, _LARGEST_NORM)
-            update.bounded = True
+        if on_gpu and squares and update.checks_finite and norm is not None and update.bound > _LARGEST_NORM:
+            update.skip_if(norm > _LARGEST_NORM, nonfinite=True)
 
     def _call_optimizer(self, divisor: Scalar, skip: Tensor | None) -> None:
         grad_scale = None if is_one(divisor) else as_tensor(divisor, self._device, torch.float32)
         found_inf = None if skip is None else skip.float()
         with _flagged(self.optimizer, True, grad_scale=grad_scale, found_inf=found_inf):
             super()._call_optimizer(divisor, skip)
+        if self._device.type != "cpu":
+            save_counters_on_host(self.optimizer)
         # The kernel writes without telling autograd, which could then not catch a stale graph.
         torch.autograd.graph.increment_version([slot.held for slot in self.slots if slot.grad is not None])
 

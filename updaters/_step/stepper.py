@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from .._base.optimizers import is_stock, is_torchs_own, step_hooks
+from .._base.optimizers import is_torchs_own, step_hooks
 from .._base.scalars import FLOAT32_MAX, Scalar
 from .._gradients.update import Update
 from .._weights.masters import write_to_model
@@ -23,14 +23,14 @@ class Stepper:
     """Whether it can skip on the device, with no read by the host."""
     can_divide = False
     """Whether it folds the unscale, the mean and the clip into the step."""
-    reads_half = False
-    """Whether it needs no float32 copy of a half weight's gradient."""
+    saves_memory = False
+    """Whether its gradients are to be left as they are, even while another optimizer's code could look at them."""
     largest_divisor = FLOAT32_MAX
 
     def __init__(self, optimizer: Optimizer, slots: list[Slot]) -> None:
         self.optimizer, self.slots = optimizer, slots
         self._hooked = any(step_hooks(optimizer))
-        self.runs_user_code = self._hooked or not is_stock(optimizer)
+        self.runs_user_code = self._hooked or not is_torchs_own(optimizer)
         self.moved = False
         """Whether weights have changed. This is known even if `step` raises."""
 
@@ -40,7 +40,10 @@ class Stepper:
         return not self._hooked and is_torchs_own(self.optimizer)
 
     def prepare(self, update: Update) -> None:
-        """Adjust the update to what this step can bear."""
+        """Skip an update that this step could not bear."""
+
+    def notice_new_gradients(self) -> None:
+        """The gradients were divided, and so perhaps replaced, since this stepper was made."""
 
     def step(self, slots: list[Slot], *, divisor: Scalar, skip: Tensor | None) -> None:
         """Step these slots, and leave the model's weights up to date."""

@@ -1,5 +1,6 @@
 """Taking the step of one update, with all its optimizers."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from .._gradients.update import Update
 from .._weights.slot import Slot
 from .stepper import Stepper
 
-Parts = Callable[[Stepper], Iterable[list[Slot]]]
+Portions = Callable[[Stepper], Iterable[list[Slot]]]
 """Gives a stepper's slots in the portions that they are to be stepped in."""
 
 
@@ -16,38 +17,48 @@ def all_at_once(stepper: Stepper) -> Iterable[list[Slot]]:
     return [stepper.slots]
 
 
-def take_step(update: Update, steppers: list[Stepper], parts: Parts) -> BaseException | None:
+def take_step(update: Update, steppers: list[Stepper], portions: Portions) -> BaseException | None:
     """Step, unless the update is skipped.
 
     An exception that comes after weights have moved is returned, so that the update can be completed first.
     """
-    grads = update.grads
+    divisor = update.grads.divisor
     for stepper in steppers:
         stepper.prepare(update)
-    divisor, largest = grads.divisor, min(stepper.largest_divisor for stepper in steppers)
-    if isinstance(update.clip_norm, Tensor) and largest < float("inf") and not grads.has_float64:
-        update.skip_if(divisor - largest >= 0, nonfinite=True)  # A clip by more than float32 can express.
+        unread_clip = isinstance(update.clip_norm, Tensor) and update.checks_finite and not update.grads.has_float64
+        if unread_clip and stepper.largest_divisor < math.inf:
+            update.skip_if(divisor - stepper.largest_divisor >= 0, nonfinite=True)
     skip = update.skip if isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
         return None
 
-    fits = isinstance(divisor, Tensor) or divisor < largest
-    others = [each for each in steppers if not (each.can_divide and fits)]
-    if others:
-        part = grads.part(dict.fromkeys(slot for each in others for slot in each.slots))
-        if any(each.runs_user_code for each in others):
-            part.show()
-            grads.shown = True
-        else:
-            part.divide()
-
-    error = None
+    divided, error = _divide_beforehand(update, steppers), None
     for stepper in steppers:
         try:
-            for slots in parts(stepper):
-                stepper.step(slots, divisor=1.0 if stepper in others else divisor, skip=skip)
+            for slots in portions(stepper):
+                stepper.step(slots, divisor=1.0 if stepper in divided else divisor, skip=skip)
         except BaseException as raised:
             if not any(each.moved for each in steppers):
                 raise
             error = error or raised
     return error
+
+
+def _divide_beforehand(update: Update, steppers: list[Stepper]) -> list[Stepper]:
+    """Divide the gradients of the steppers that cannot do so themselves, and return those steppers."""
+    grads, divisor = update.grads, update.grads.divisor
+    shown = any(each.runs_user_code for each in steppers)  # That code may look at any optimizer's gradients.
+    divided = [
+        each
+        for each in steppers
+        if not each.can_divide
+        or (shown and not each.saves_memory)
+        or not (isinstance(divisor, Tensor) or divisor < each.largest_divisor)
+    ]
+    if divided:
+        part = grads.part(dict.fromkeys(slot for each in divided for slot in each.slots))
+        (part.show if shown else part.divide)()
+        grads.shown |= shown
+        for each in divided:
+            each.notice_new_gradients()
+    return divided

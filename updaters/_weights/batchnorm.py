@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import starmap
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +31,8 @@ class RunningStats:
             for name, buffer in module.named_buffers(recurse=False)
             if name in ("running_mean", "running_var") and not is_dtensor(buffer)
         ]
+        self._key: list[object] = []
+        self._groups: list[list[Tensor]] = []
         self.restart()
 
     def __bool__(self) -> bool:
@@ -54,11 +58,12 @@ class RunningStats:
         The result goes to the buffers with `write`, and becomes the saved values with `keep`.
         """
         groups, saved = self._buffers(), []
+        versions = list(map(_versions, groups))
         for index, buffers in enumerate(groups):
             values = torch.cat(buffers)
             if index < len(self._saved) and self._saved[index].shape == values.shape:
                 # BatchNorm's own writes leave the version alone. A load does not, and its values must stay.
-                doubt = skipped if self._versions[index] == _versions(buffers) else False
+                doubt = skipped if self._versions[index] == versions[index] else False
                 total = to_scalar(values.sum()) if doubt is False else math.nan
                 if isinstance(total, Tensor) or not math.isfinite(total):
                     values = _repaired(values, self._saved[index].to(values), doubt)
@@ -66,7 +71,7 @@ class RunningStats:
                         _write(buffers, values)
             saved.append(values)
         if keep:
-            self._saved, self._versions, self._provisional = saved, list(map(_versions, groups)), False
+            self._saved, self._versions, self._provisional = saved, versions, False
 
     def as_saved(self) -> dict[int, Tensor]:
         """Each buffer's value at the last update, by its `id`, in float32 or wider."""
@@ -92,7 +97,11 @@ class RunningStats:
             self._provisional = False
 
     def _buffers(self) -> list[list[Tensor]]:
-        return [[table[name] for table, name in some] for some in self._by_device()]
+        now = list(starmap(dict.get, self._places))
+        key = [*map(id, now), *map(type, now)]
+        if key != self._key:
+            self._key, self._groups = key, [[table[name] for table, name in some] for some in self._by_device()]
+        return self._groups
 
     def _by_device(self) -> list[list[Place]]:
         # Looked up each time, since moving or casting a model replaces its buffers.
@@ -125,7 +134,8 @@ def _call_with(copies: list[tuple[list[Place], Tensor]], fn: Callable[..., objec
         buffers = [table[name] for table, name in some]
         parts = values.split(_sizes(buffers))
         for place, buffer, part in zip(some, buffers, parts, strict=True):
-            part = part.to(buffer, copy=True)  # safetensors refuses views of one tensor.
+            with torch.inference_mode(False):
+                part = part.to(buffer, copy=True)  # safetensors refuses views of one tensor.
             swaps.append((place, buffer, part, part._version))
     try:
         with swapped((place, part) for place, _, part, _ in swaps):
@@ -140,5 +150,5 @@ def _sizes(buffers: list[Tensor]) -> list[int]:
     return list(map(Tensor.numel, buffers))
 
 
-def _versions(buffers: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), buffer._version) for buffer in buffers]
+def _versions(buffers: list[Tensor]) -> list[int]:
+    return [*map(id, buffers), *map(attrgetter("_version"), buffers)]

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import held_tensors, is_stock
+from .._base.optimizers import State, held_tensors, is_stock
 from .._base.tensors import HALF, copy_like, is_dtensor, local
 from .._kernels.eight_bit import decode_moment, decode_weight, encode_moment, encode_weight
 from .._kernels.job import BLOCK, DTYPES, flat, is_dense, same_order
 from .slot import Slot
-
-State = dict[str, Any]
 
 SMALL = 4096
 _CODES = {"momentum_buffer": torch.int8, "exp_avg": torch.int8, "exp_avg_sq": torch.uint8}
@@ -59,7 +57,10 @@ class EightBitSlot(Slot):
         if self.weight.dtype is torch.float16:
             raise ValueError(FLOAT16_GRADIENTS)
         if (grad := self.grad) is not None and self.total is not self.weight:
-            self.grad = grad.to(self.weight.dtype)
+            self.total.grad, self.weight.grad = (
+                None,
+                grad.to(getattr(self.weight, "grad_dtype", None) or self.weight.dtype),
+            )
 
 
 FLOAT16_GRADIENTS = (
@@ -74,6 +75,15 @@ def refuse_step(optimizer: Optimizer, *_: object) -> None:
         f"This {type(optimizer).__name__} keeps 8-bit state, which its own step() cannot read. Call "
         "updater.apply(loss), or load the updater's state into one with state_bits=32."
     )
+
+
+def refuse_load(optimizer: Optimizer, state: State) -> None:
+    """Another pre-hook. torch would cast the codes and scales to the weights' dtype."""
+    if state["state"]:
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} keeps 8-bit state, which its own load_state_dict() would damage. Call "
+            "updater.load_state_dict(), which takes an optimizer's state too."
+        )
 
 
 def has_eight_bits(optimizer: Optimizer) -> bool:

@@ -56,16 +56,31 @@ class MasterSlot(Slot):
 
         With `keep_edit`, a master that was itself written to stays. `via` gives the tensors to compute with.
         """
-        weight_version, master_version = self._versions
-        if _version(self.weight) != weight_version and not (keep_edit and _version(self.held) != master_version):
+        if self._model_was_written(keep_edit):
             self.merge(via)
+
+    def to_save(self) -> Tensor:
+        """The master as a merge would leave it. The live one stays, since the write may be about to be taken back."""
+        if self._model_was_written(keep_edit=True) and self._extra_bits is not None:
+            self.merge()
+        saved = self.held.detach()
+        if self._model_was_written(keep_edit=True):
+            merged = _merged(local(self.weight), local(saved))
+            if not torch.equal(merged, local(saved)):
+                saved = saved.clone()
+                local(saved).copy_(merged)
+        return saved
+
+    def _model_was_written(self, keep_edit: bool) -> bool:
+        weight_version, master_version = self._versions
+        return _version(self.weight) != weight_version and not (keep_edit and _version(self.held) != master_version)
 
     def merge(self, via: Callable[[Tensor], Tensor] = local) -> None:
         half, full, trained = via(self.weight), via(self.held), self.trained
         if self._extra_bits is not None:
             # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
             full, self._extra_bits = join_weight(half, via(self._extra_bits).clamp(min=-127)), None
-        local(self.held).copy_(torch.where(full.to(half.dtype) == half, full, half.float()))
+        local(self.held).copy_(_merged(half, full))
         self.note_agreement()
         self.trained = trained
 
@@ -117,6 +132,10 @@ def adopt(optimizers: Sequence[Optimizer], weights: Sequence[Tensor]) -> list[Ma
     return slots
 
 
+def _merged(half: Tensor, full: Tensor) -> Tensor:
+    return torch.where(full.to(half.dtype) == half, full, half.float())
+
+
 def _widen(state: object) -> object:
     if isinstance(state, dict):
         return {key: _widen(value) for key, value in state.items()}
@@ -127,7 +146,9 @@ def _widen(state: object) -> object:
 
 def _version(tensor: Tensor) -> int:
     # A write through `to_local()` shows in the local tensor alone.
-    return tensor._version + tensor._local_tensor._version if is_dtensor(tensor) else tensor._version
+    if type(tensor) is nn.Parameter or not is_dtensor(tensor):
+        return tensor._version
+    return tensor._version + tensor._local_tensor._version
 
 
 def _check_optimizers(optimizers: Sequence[Optimizer]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from .._base.tensors import for_each, is_dtensor, local
 
 # On the CPU, adding half to float32 first makes a float32 copy. Pieces of this length keep that copy small.
 _PIECE = 2**17
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 class HasGrad(Protocol):
@@ -130,11 +132,13 @@ def _widen(slot: Slot, *_: Tensor) -> None:
         total = grad.to(torch.float32, copy=True) if spare is None else spare.copy_(grad)
     elif total.is_sparse or is_dtensor(total):
         total = grad.float() + total  # torch adds sparse to dense, not the reverse.
-    elif grad.is_cpu and grad.numel() > _PIECE and not grad.is_sparse and grad.is_contiguous() and total.is_contiguous():
+    elif grad.is_sparse:
+        total.add_(grad.float())
+    elif grad.is_cpu and grad.numel() > _PIECE and grad.is_contiguous() and total.is_contiguous():
         for target, piece in zip(total.view(-1).split(_PIECE), grad.view(-1).split(_PIECE), strict=True):
             target.add_(piece)
     else:
-        total.add_(grad.float() if grad.is_sparse else grad)
+        total.add_(grad)
     slot.grad = total
 
 
@@ -148,13 +152,13 @@ def separate_gradients(slots: Sequence[Slot]) -> int:
 
     Autograd lets `a` and `b` in `a[None] + b[None]` share a gradient, which would take each write twice.
     """
-    seen, count = set(), 0
-    for slot in slots:
-        grad = slot.grad
-        count += grad is not None
-        if type(grad) is Tensor and grad.layout is torch.strided:
-            address = torch._C._storage_id(grad), grad.storage_offset()  # type: ignore[attr-defined]
-            if address in seen:
-                slot.grad = grad.clone()
-            seen.add(address)
-    return count
+    grads = [grad for slot in slots if (grad := slot.grad) is not None]
+    usual = set(map(type, grads)) == {Tensor} and set(map(attrgetter("layout"), grads)) == {torch.strided}
+    if not usual or len(set(map(_storage_id, grads))) < len(grads):
+        seen = set()
+        for slot in slots:
+            if type(grad := slot.grad) is Tensor and grad.layout is torch.strided:
+                if (address := (_storage_id(grad), grad.storage_offset())) in seen:
+                    slot.grad = grad.clone()
+                seen.add(address)
+    return len(grads)

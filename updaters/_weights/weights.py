@@ -1,5 +1,6 @@
 """All the tensors that an updater trains."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -11,11 +12,14 @@ from torch.optim import Optimizer
 from .._base.optimizers import held_tensors
 from .._base.tensors import HALF
 from .._base.warnings import Warner
-from .eight_bit import FLOAT16_GRADIENTS, EightBitSlot, qualifying, refuse_step
+from .._kernels.memo import LayoutMemo
+from .eight_bit import FLOAT16_GRADIENTS, EightBitSlot, qualifying, refuse_load, refuse_step
 from .loads import watch_loads
 from .masters import MasterSlot, adopt
 from .model import trains_none_of
 from .slot import Slot
+
+_SHAPE, _DTYPE, _TRAINED = attrgetter("weight.shape"), attrgetter("dtype"), attrgetter("requires_grad")
 
 
 class Weights:
@@ -38,7 +42,10 @@ class Weights:
         """By the `id` of the weight, and by that of the tensor that the optimizer holds."""
         self.repeated = False
         """Whether some tensor is stepped twice."""
-        self._signature: list[tuple[int, torch.dtype, bool]] = []
+        self.memos: defaultdict[object, LayoutMemo] = defaultdict(LayoutMemo)
+        """What the kernels have been found to fit."""
+        self._signature: list[object] = []
+        self._shapes: list[torch.Size | None] = []
         self._named = False
         self.expects_float16 = True
         """If False, a weight that turns out to be float16 gets a warning."""
@@ -51,14 +58,13 @@ class Weights:
 
     def refresh(self) -> None:
         """Catch up with `add_param_group`, and with layers that were unfrozen, cast, initialised or resized."""
-        if self._look() != self._signature:
+        if self._look() != self._signature or None in self._shapes:  # A lazy module's weights have no shape yet.
             self._rebuild()
-        for slot in self.slots:
-            if slot.shape is None:  # A lazy module's, whose first forward pass may have run by now.
-                self._rebuild()
-                break
-            if slot.weight.shape != slot.shape:
-                self._resize(slot)
+        if None not in self._shapes and list(map(_SHAPE, self.slots)) != self._shapes:
+            for slot in self.slots:
+                if slot.weight.shape != slot.shape:
+                    self._resize(slot)
+            self._index()
 
     def give_masters(self, weights: Sequence[Tensor]) -> None:
         """Frozen weights cost nothing until they thaw, unless they are named here."""
@@ -130,8 +136,9 @@ class Weights:
             if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
 
-    def _look(self) -> list[tuple[int, torch.dtype, bool]]:
-        return [(id(each), each.dtype, each.requires_grad) for each in held_tensors(self.optimizers)]
+    def _look(self) -> list[object]:
+        held = held_tensors(self.optimizers)
+        return [*map(id, held), *map(_DTYPE, held), *map(_TRAINED, held)]
 
     def _rebuild(self) -> None:
         if self.eight_bit:
@@ -150,6 +157,7 @@ class Weights:
         for optimizer in self.eight_bit:
             if refuse_step not in optimizer._optimizer_step_pre_hooks.values():
                 optimizer.register_step_pre_hook(refuse_step)
+                optimizer.register_load_state_dict_pre_hook(refuse_load)
 
     def _slot(self, held: Tensor, optimizer: Optimizer) -> Slot:
         narrow, known = optimizer in self.eight_bit, self.by_id.get(id(held))
@@ -161,6 +169,7 @@ class Weights:
     def _index(self) -> None:
         everyone = [*self.slots, *self.masters]
         self.by_id = {id(tensor): slot for slot in everyone for tensor in (slot.weight, slot.held)}
+        self._shapes = [slot.shape for slot in self.slots]
         self.halves = [slot for slot in dict.fromkeys(everyone) if slot.total is not slot.weight]
 
     def _resize(self, slot: Slot) -> None:
