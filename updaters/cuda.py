@@ -12,7 +12,7 @@ from ._base.scalars import Scalar
 from ._base.tensors import is_dtensor, map_tensors
 from ._base.verdict import FetchedVerdict, Later, Verdict
 from ._followers.followers import Pending
-from ._gradients.norms import Norms, measure_each, measure_now
+from ._gradients.norms import Norms, kernel_norms, measure_each, measure_now
 from ._gradients.window import unread_weight
 from ._kernels.loader import Found, triton_kernels
 from .updater import Updater, UpdaterWithScaler
@@ -34,8 +34,10 @@ class UpdaterCuda(Updater):
         return value
 
     def _measure(self, tensors: list[Tensor], order: float) -> Norms:
-        offloaded = tensors[0].is_cpu and self._device.type != "cpu"  # Reading these stalls no device.
-        return (measure_now if offloaded else measure_each)(tensors, order)
+        if tensors[0].is_cpu and self._device.type != "cpu":  # Reading offloaded gradients stalls no device.
+            return measure_now(tensors, order)
+        each = kernel_norms(self._kernels().kernels, tensors, order)
+        return measure_each(tensors, order) if each is None else Norms(each[-1], each)
 
     def _check_weight(self, weight: Scalar) -> Scalar:
         return unread_weight(weight, self._device)

@@ -25,7 +25,7 @@ from ._followers.followers import Followers, Pending
 from ._followers.schedulers import Schedulers, SchedulerStep, warn_if_idle
 from ._gradients.accumulator import Accumulator
 from ._gradients.clipping import ClipFn, clip
-from ._gradients.norms import Norms, measure_now, measure_with
+from ._gradients.norms import Norms, kernel_norms, measure_now
 from ._gradients.scaled import Meter
 from ._gradients.transforming import need_gradients, run_transforms
 from ._gradients.update import Update
@@ -437,7 +437,7 @@ class Updater:
         if update.grads.shown:  # The user's code may have added a parameter group.
             self._weights.refresh()
         steppers = [given] if given else [self._stepper(each) for each in self._optimizers]
-        self._last_steps = [each.name for each in steppers]
+        self._last_steps[:] = [each.name for each in steppers]
         if isinstance(ema, TimmEmaStep) and not any(each.runs_user_code for each in steppers):
             for each in steppers:
                 if isinstance(each, KernelStepper):
@@ -457,8 +457,9 @@ class Updater:
                 suspect = suspect & (negate(verdict.nonfinite) | nonfinite(verdict.loss))
             self._stats.repair(self._to_scalar, suspect)
         norm = None if update.first_norm is None else update.grads.reported(update.first_norm)
-        flags = (as_tensor(flag, self._device, torch.bool) for flag in (update.skip, update.nonfinite))
-        result = self._result(update.loss, update.loss_scale, norm, *flags, details=details)
+        skipped = as_tensor(update.skip, self._device, torch.bool)
+        bad = skipped if update.nonfinite is update.skip else as_tensor(update.nonfinite, self._device, torch.bool)
+        result = self._result(update.loss, update.loss_scale, norm, skipped, bad, details=details)
         evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit)
         scheduler = SchedulerStep(self.scheduler, self._optimizers)
         self._follow(verdict, Pending(Later(verdict), evidence, scheduler, ema, self.max_skips))
@@ -483,11 +484,7 @@ class Updater:
             ema.take(self._statistics_for_ema())
 
     def _meter(self) -> Meter:
-        return Meter(self._device, self._to_scalar, self._measure_with_kernels)
-
-    def _measure_with_kernels(self, tensors: list[Tensor], order: float) -> Norms:
-        kernels = self._kernels().kernels if tensors[0].is_cpu == (self._device.type == "cpu") else None
-        return (kernels and measure_with(kernels, tensors, order)) or self._measure(tensors, order)
+        return Meter(self._device, self._to_scalar, self._measure)
 
     def _kernels(self) -> Found:
         found = self._find_kernels() if self.fuse in (True, "kernels") else Found(None, "fuse rules them out")
@@ -515,7 +512,8 @@ class Updater:
         return read(value)
 
     def _measure(self, tensors: list[Tensor], order: float) -> Norms:
-        return measure_now(tensors, order)
+        each = kernel_norms(self._kernels().kernels, tensors, order) if tensors[0].is_cpu else None
+        return measure_now(tensors, order) if each is None else Norms(each.tolist()[-1], each)
 
     def _check_weight(self, weight: Scalar) -> Scalar:
         return read_weight(weight)

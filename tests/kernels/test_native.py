@@ -45,7 +45,7 @@ def test_every_optimizer_and_storage_in_one_call(layout):
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_sizes_around_a_block_a_tile_and_a_chunk(storage):
-    shapes = [(), (1,), (31,), (32,), (33,), (511,), (512,), (513,), (32_768,), (32_801,)]
+    shapes = [(), (1,), (31,), (32,), (33,), (255,), (256,), (257,), (131_072,), (131_105,)]
     assert_steps_as_the_reference(native, [make_job("adamw", storage, shape, ema=True) for shape in shapes])
 
 

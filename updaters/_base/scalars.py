@@ -29,7 +29,7 @@ def as_tensor(value: Scalar, device: torch.device, dtype: torch.dtype, copy: boo
     """A number is filled in on the device, because a copy from the host would wait."""
     if isinstance(value, Tensor):
         value = value if value.device == device else value.to(device)
-        return value.to(dtype, copy=copy) if copy or value.dtype is not dtype else value
+        return value.to(dtype) if value.dtype is not dtype else value.clone() if copy else value
     if make := _maker(device):
         return make(value, device, dtype)
     if dtype is torch.float32 and abs(value) > FLOAT32_MAX:

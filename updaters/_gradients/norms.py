@@ -55,12 +55,11 @@ def measure_each(tensors: list[Tensor], order: float) -> Norms:
     return Norms(safe_norm(each, order), each)
 
 
-def measure_with(kernels: Kernels, tensors: list[Tensor], order: float) -> Norms | None:
-    """None if these tensors are not for the kernels."""
-    if order != 2 or tensors[0].dtype not in DTYPES or not are_dense(tensors):
+def kernel_norms(kernels: Kernels | None, tensors: list[Tensor], order: float) -> Tensor | None:
+    """The norm of each tensor and last that of all, or None if these are not for the kernels."""
+    if kernels is None or order != 2 or tensors[0].dtype not in DTYPES or not are_dense(tensors):
         return None
-    norms = kernels.norms(tensors)
-    return Norms(norms[-1], norms)
+    return kernels.norms(tensors)
 
 
 def _quick_norm(tensors: list[Tensor]) -> float:

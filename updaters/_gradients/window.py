@@ -106,7 +106,7 @@ class Window:
     def add(self, loss: Tensor, share: Scalar, call: int) -> None:
         """Count a micro-batch whose backward pass has run."""
         self.dtype = torch.float64 if loss.dtype is torch.float64 else torch.float32
-        part: Scalar = loss.to(self._device, self.dtype, copy=True)
+        part: Scalar = as_tensor(loss, self._device, self.dtype, copy=True)
         if not is_one(share):  # The mean over no tokens is NaN, and must add nothing.
             part = where(share == 0, 0.0, part * share)
         self._losses = self._losses + part if self.count else part

@@ -13,7 +13,6 @@ from torch import Tensor
 from .job import DTYPES, Job, Settings
 
 _PATH = Path(__file__).parent / "csrc" / "libnative.so"
-_CPU = torch.device("cpu")
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 # The structs of native.c. A Job ends with its Settings.
 _ARRAY = struct.Struct("2qP")
@@ -31,12 +30,10 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     if tensors:
         _require_cpu(tensors[0])
     table = [_ARRAY.pack(each.numel(), _DTYPE_CODES[each.dtype], each.data_ptr()) for each in tensors]
-    result = torch.empty(len(table) + 1, dtype=torch.float64, device=_CPU)
-    if not _library().updaters_norms(
-        b"".join(table), len(table), result.data_ptr(), torch.get_num_threads(), instruction_set()
-    ):
+    result = (c_double * (len(table) + 1))()
+    if not _library().updaters_norms(b"".join(table), len(table), result, torch.get_num_threads(), instruction_set()):
         raise MemoryError
-    return result
+    return torch.frombuffer(result, dtype=torch.float64)
 
 
 def step(jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:

@@ -66,7 +66,7 @@ def leaves_choice_open(group: dict[str, Any]) -> bool:
         group.get("fused") is None
         and group.get("foreach") is None
         and not group.get("differentiable")
-        and not any(isinstance(number, Tensor) for number in (*group.get("betas", ()), group.get("weight_decay")))
+        and Tensor not in map(type, (*group.get("betas", ()), group.get("weight_decay")))
     )
 
 

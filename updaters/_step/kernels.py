@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def why_no_kernels(optimizer: Optimizer, weights: Weights) -> str | None:
         return f"{type(optimizer).__name__} is not torch's own SGD, Adam or AdamW"
     if not optimizer.defaults.keys() <= _OPTIONS:
         return f"they do not know the option {min(optimizer.defaults.keys() - _OPTIONS)}"
-    if any(group["differentiable"] for group in optimizer.param_groups):
+    if any(map(itemgetter("differentiable"), optimizer.param_groups)):
         return "the optimizer is differentiable"
     if weights.repeated:
         return "a parameter is stepped twice"

@@ -18,7 +18,7 @@
 enum { FLOAT32, BFLOAT16, FLOAT16 }; /* In the order of DTYPES in job.py. */
 enum {
     BLOCK = 32,
-    TILE = 512, /* No function here takes more elements. */
+    TILE = 256, /* No function here takes more elements. */
     INFINITE = 0x7F800000,
     LARGEST_BFLOAT16 = 0x7F7F0000,
     SMALLEST_NORMAL = 0x00800000,

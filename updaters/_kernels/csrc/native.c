@@ -14,7 +14,7 @@
 #define EXPORT
 #endif
 
-enum { CHUNK = 32768, LANES = 32 };
+enum { CHUNK = 131072, WORTH_THREADS = 32768, STREAMS = 4, LANES = 16 };
 
 /* native.py packs these three, field by field. */
 typedef struct {
@@ -40,22 +40,21 @@ typedef struct {
 /* ---- The norm */
 
 /* In float64, the square of a float32 is exact, and neither overflows nor vanishes. */
+INLINE double square_at(const void *data, int dtype, int at) {
+    double value = dtype == FLOAT32 ? ((const float *)data)[at] : from_half(((const uint16_t *)data)[at], dtype);
+    return value * value;
+}
+
+/* A core reads memory faster at several places at once than at one. */
 INLINE double sum_squares(const void *data, int dtype, int count) {
-    const float *singles = data;
-    const uint16_t *halves = data;
-    double sums[LANES] = {0};
-    for (int start = 0; start < count; start += TILE) {
-        int length = least(TILE, count - start);
-        float buffer[TILE];
-        const float *values = buffer;
-        if (length < TILE) memset(buffer, 0, sizeof buffer);
-        if (dtype != FLOAT32) widen(buffer, halves + start, dtype, length);
-        else if (length < TILE) memcpy(buffer, singles + start, length * sizeof(float));
-        else values = singles + start;
-        EACH(row, TILE / LANES) EACH(i, LANES) sums[i] += (double)values[row * LANES + i] * values[row * LANES + i];
+    double sums[STREAMS][LANES] = {{0}}, sum = 0;
+    int length = count / (STREAMS * LANES) * LANES;
+    for (int at = 0; at < length; at += LANES) EACH(stream, STREAMS) {
+#pragma omp simd
+        EACH(i, LANES) sums[stream][i] += square_at(data, dtype, stream * length + at + i);
     }
-    double sum = 0;
-    EACH(i, LANES) sum += sums[i];
+    for (int at = STREAMS * length; at < count; at++) sum += square_at(data, dtype, at);
+    EACH(stream, STREAMS) EACH(i, LANES) sum += sums[stream][i];
     return sum;
 }
 
@@ -183,27 +182,8 @@ INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
     }
 }
 
-INLINE void prefetch(const void *array, int64_t at, int size) {
-#ifdef __GNUC__
-    if (array) EACH(line, TILE * size / 64) __builtin_prefetch((void *)((uintptr_t)array + at * size + line * 64));
-#endif
-}
-
-/* With 8-bit moments a tile takes so long that the hardware stops fetching ahead by itself. */
-INLINE void prefetch_tile(const Job *job, int64_t at) {
-    prefetch(job->grad.data, at, job->grad.dtype == FLOAT32 ? 4 : 2);
-    prefetch(job->weight, at, job->dtype == FLOAT32 ? 4 : 2);
-    prefetch(job->extra_bits, at, 1);
-    prefetch(job->exp_avg, at, 1);
-    prefetch(job->exp_avg_sq, at, 1);
-    prefetch(job->ema, at, 4);
-}
-
 INLINE void step_chunk(const Job *job, Factors f, int64_t start, int count) {
-    for (int done = 0; done < count; done += TILE) {
-        if (job->exp_avg_scale) prefetch_tile(job, start + done + TILE);
-        step_tile(job, f, start + done, least(TILE, count - done));
-    }
+    for (int done = 0; done < count; done += TILE) step_tile(job, f, start + done, least(TILE, count - done));
 }
 
 /* ---- Instruction sets, numbered as in native.py */
@@ -263,7 +243,7 @@ EXPORT int updaters_job_size(void) { return sizeof(Job); }
 EXPORT int updaters_norms(const Array *arrays, int rows, double *norms, int threads, int set) {
     Work work = cut_into_chunks(arrays, sizeof *arrays, rows);
     if (!work.chunks) return 0;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > CHUNK)
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > WORTH_THREADS)
     for (int64_t i = 0; i < work.length; i++) {
         Chunk *chunk = &work.chunks[i];
         chunk->sum = CHOOSE(norm, set)(&arrays[chunk->row], chunk->start, chunk->count);
@@ -281,7 +261,7 @@ EXPORT int updaters_step(const Job *jobs, int rows, double divisor, double ema_r
     if (!work.chunks) return 0;
     EACH(row, rows) if (jobs[row].step) *jobs[row].step += 1;
     /* Backwards, since the gradients that the norm read last are still in the cache. */
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > CHUNK)
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > WORTH_THREADS)
     for (int64_t i = work.length - 1; i >= 0; i--) {
         const Chunk *chunk = &work.chunks[i];
         const Job *job = &jobs[chunk->row];
