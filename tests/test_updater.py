@@ -260,6 +260,8 @@ def test_a_misspelt_field_gets_a_warning_and_an_attribute_of_the_users_own_gets_
     updater = kind.build()
     with warns_once("clip_vlaue.*clip_value"):
         updater.clip_vlaue = 1
+    with warns_once("max_norm.*clip_value"):
+        updater.max_norm = 1
     updater.run_name = "baseline"
     assert (updater.clip_value, updater.run_name) == (None, "baseline")
 

@@ -47,7 +47,7 @@ class UpdaterCuda(Updater):
             return triton_kernels(self._device)
         return Found(None, "torch's fused step is the default until ours has been timed on a GPU")
 
-    def _follow(self, verdict: Verdict, pending: Pending) -> None:
+    def _hand_over(self, verdict: Verdict, pending: Pending) -> None:
         pending.verdict = FetchedVerdict(verdict, _SentToHost)
         if self.scaler is not None:
             self.scaler.follow_later(pending.verdict)

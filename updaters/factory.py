@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields as dataclass_fields
-from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._base.checks import check_number
-from ._options.fields import check_scaler_kwargs
+from ._options.fields import check_scaler_kwargs, likely_field
 from ._options.precision import Precision, resolve_precision, uses_float16
 from ._weights.model import Model, check_pair, compute_devices
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
@@ -63,8 +62,8 @@ def _check_names(fields: Mapping[str, Any]) -> None:
     known = [field.name for field in dataclass_fields(Updater)]
     for name, value in fields.items():
         if name not in known:
-            close = get_close_matches(name, known, n=1)
-            fix = f"Did you mean {close[0]}?" if close else f"The fields are {', '.join(known)}."
+            meant = likely_field(name, known, 0.6)
+            fix = f"Did you mean {meant}?" if meant else f"The fields are {', '.join(known)}."
             if "scaler" in name:
                 fix = "The updater makes its own scaler: pass precision='fp16-mixed', loss_scale or scaler_kwargs."
             raise TypeError(f"{name}={value!r} is not a field of an updater. {fix}")

@@ -109,7 +109,7 @@ class Updater:
     watch_every: int | None = None
     """Every so many windows, `result.metrics()` also has figures for each parameter."""
     state_bits: int = 32
-    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so do the further digits of half weights."""
+    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so do what stands for a master."""
     pipeline_group: "torch.distributed.ProcessGroup | None" = None
     """The other stages of a pipeline, which share the norm and skip together."""
 
@@ -127,7 +127,7 @@ class Updater:
         that the loss is the mean of. Other arguments go to `loss.backward`.
         """
         if accumulate not in (None, True, False):
-            raise TypeError(f"accumulate={brief(accumulate)} is not a bool. Pass True, False or None.")
+            raise TypeError(f"accumulate={brief(accumulate)} is not a bool or None. Pass a count by name, as weight=.")
         self._check_plain_optimizers()
         loss, weight = check_loss(loss), None if weight is None else self._check_weight(weight)
         self._accumulator.check_call(weight is not None, self.reduction, backward_kwargs)
@@ -388,7 +388,7 @@ class Updater:
             self._accumulator.open(mean=mean, steps=steps, scale=scale, weighted=weighted)
         if self.create_graph or any(map(is_second_order, self._optimizers)):
             options = {"create_graph": True, **options}
-        self._accumulator.add(loss, weight, options, self._meter(), ends=ends, lean=self._is_lean())
+        self._accumulator.add(loss, weight, options, self._meter(), ends=ends, reads_half=self._reads_half_gradients())
 
     def _evaluate(self, closure: Callable[[], Tensor]) -> Update:
         """One evaluation for `apply_closure`: a window of one micro-batch."""
@@ -443,7 +443,7 @@ class Updater:
                 if isinstance(each, KernelStepper):
                     ema.leave_to_kernel(each.take_averages(ema.averages(), ema.rate))
         error = take_step(update, steppers, watch.parts if watch else all_at_once)
-        if not update.grads.shown and (self._accumulator.window.count > 1 or not self._is_lean()):
+        if not update.grads.shown and (self._accumulator.window.count > 1 or not self._reads_half_gradients()):
             self._weights.keep_gradient_memory()
         return rate, ema, error
 
@@ -462,7 +462,7 @@ class Updater:
         result = self._result(update.loss, update.loss_scale, norm, skipped, bad, details=details)
         evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit)
         scheduler = SchedulerStep(self.scheduler, self._optimizers)
-        self._follow(verdict, Pending(Later(verdict), evidence, scheduler, ema, self.max_skips))
+        self._hand_over(verdict, Pending(Later(verdict), evidence, scheduler, ema, self.max_skips))
         return result
 
     @contextmanager
@@ -474,9 +474,11 @@ class Updater:
             self._accumulator.prepare(self.accum_steps)
 
     def _settle(self) -> None:
+        """Read the last update's verdict, count that update, and step the schedulers."""
         self._followers.settle(self.scheduler, self.scaler)
 
     def _catch_up(self) -> None:
+        """Settle, and move the EMA too."""
         self._settle()
         ema, self._followers.owed_ema = self._followers.owed_ema, None
         if ema is not None:
@@ -494,7 +496,7 @@ class Updater:
             )
         return found
 
-    def _is_lean(self) -> bool:
+    def _reads_half_gradients(self) -> bool:
         return self.state_bits == 8 or self._kernels().kernels is not None
 
     def _parts(self) -> Parts:
@@ -538,8 +540,8 @@ class Updater:
         for slot in self._weights.masters:
             slot.merge_model_write(keep_edits)
 
-    def _follow(self, verdict: Verdict, pending: Pending) -> None:
-        """The verdict is known, so the scale, the count, the scheduler and the EMA move at once."""
+    def _hand_over(self, verdict: Verdict, pending: Pending) -> None:
+        """Pass an update to its followers. Its verdict is known, so the scale, count, scheduler and EMA move now."""
         if self.scaler is not None:
             self.scaler.follow(verdict)
         self._followers.pending = pending

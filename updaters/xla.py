@@ -119,7 +119,7 @@ class UpdaterXla(Updater):
             # After a load on the host, because a merge inside the update's graph changes how that graph rounds.
             slot.merge_model_write(keep_edits, Tensor.cpu if slot.loaded else local)
 
-    def _follow(self, verdict: Verdict, pending: Pending) -> None:
+    def _hand_over(self, verdict: Verdict, pending: Pending) -> None:
         """The scale and the EMA move inside the graph. If they waited, the graph after a skip would be a new one."""
         if self.scaler is not None:
             self.scaler.follow(verdict)

@@ -1,11 +1,20 @@
-"""Where the update phase goes, read from the updater's ranges in `torch.profiler`."""
+"""Where the update phase goes: the updater's ranges in `torch.profiler`, and clocks on a few functions."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from statistics import median
+from time import perf_counter
+from unittest.mock import patch
 
 import torch
 
-from .contenders import Maker
+from updaters._health.inspection import Inspector
+from updaters._health.monitor import Monitor
+from updaters._kernels import native
+
+from .contenders import Maker, ours
+from .timing import race
 from .workloads import Workload
 
 
@@ -28,3 +37,33 @@ def milliseconds(workload: Workload, make: Maker, rounds: int) -> dict[str, floa
         for name, time in times.items():
             spans[name].append(time)
     return {name: median(each) for name, each in spans.items()}
+
+
+def health_share(workload: Workload, rounds: int) -> float:
+    """The report and the warnings cannot be turned off, so their cost is taken by a clock on their code."""
+    return _share_in([(Inspector, "check_update"), (Monitor, "record")], workload, ours, rounds)
+
+
+def kernel_share(workload: Workload, make: Maker, rounds: int) -> float:
+    """What is left is Python, and freeing the gradients."""
+    library = native._library()
+    return _share_in([(library, "updaters_norms"), (library, "updaters_step")], workload, make, rounds)
+
+
+def _share_in(functions: list[tuple[object, str]], workload: Workload, make: Maker, rounds: int) -> float:
+    """The share of the update phase that goes to these functions, each of which runs once per update."""
+    spans: list[float] = []
+
+    def clocked(function: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object) -> object:
+            start, result = perf_counter(), function(*args)
+            spans.append(perf_counter() - start)
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in functions:
+            patches.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
+        times = race(workload, {"ours": make}, rounds)["ours"].update
+    return sum(spans[-rounds * len(functions) :]) / sum(times)

@@ -6,6 +6,8 @@ from statistics import geometric_mean, mean, median
 
 import torch
 
+from updaters._kernels import native
+
 from . import accelerators, chart, memory, phases, workloads
 from . import contenders as who
 from .contenders import FLOOR, OURS, OURS_UNSCALED
@@ -104,6 +106,10 @@ def health(args: Namespace) -> None:
     title = f"Mean update phase over {rounds} updates that read metrics(), ms. The second row shows the noise."
     table(title, ["", *races, "ratio"], rows)
 
+    shares = [phases.health_share(workloads.vision_weights(name, args.device), rounds) for name in args.models]
+    cells = [f"{share:.1%}" for share in shares]
+    table("The share of the update phase in the report's and the warnings' code.", ["", *races], [["share", *cells]])
+
     makers = {"watch_every=None": logged, "watch_every=1": partial(logged, watch_every=1)}
     races = {name: race(workloads.vision_weights(name, args.device), makers, args.rounds) for name in args.models}
     report("Update phase of a watched update, ms.", races, dict.fromkeys(makers, "watch_every=None"))
@@ -118,6 +124,17 @@ def profile(args: Namespace) -> None:
     names = list(dict.fromkeys(phase for each in times.values() for phase in each))
     rows = [[label, *(f"{each.get(phase, 0):.1f}" for phase in names)] for label, each in times.items()]
     table("The updater's phases under torch.profiler, ms.", ["", *names], rows)
+    if args.device.type == "cpu" and native.load():
+        cases: dict[str, tuple[torch.dtype, who.Maker]] = {
+            "float32": (torch.float32, who.ours),
+            "with the EMA": (torch.float32, partial(who.ours, ema=True)),
+            "bfloat16": (torch.bfloat16, who.ours_unscaled),
+        }
+        rows = []
+        for label, (dtype, make) in cases.items():
+            loads = (workloads.vision_weights(name, args.device, dtype) for name in args.models)
+            rows.append([label, *(f"{phases.kernel_share(each, make, args.rounds):.0%}" for each in loads)])
+        table("The share of the update phase in the two C passes.", ["", *args.models], rows)
 
 
 def tiny(args: Namespace) -> None:

@@ -68,7 +68,9 @@ def test_a_run_that_only_skips_raises_and_names_the_parameter(kind, finite_loss)
     before = on_cpu(list(updater.model.w))
     fail()
     fail()
-    words = rf"3 updates in a row.* of w\.1 were.*loss itself was {'finite' if finite_loss else 'not finite'}"
+    words = (
+        rf"3 updates in a row.* of w\.1 were.*loss itself was {'finite' if finite_loss else 'not finite'}.*at call 6"
+    )
     with pytest.raises(NonFiniteError, match=words):
         fail()
         assert kind.defers

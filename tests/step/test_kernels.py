@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -297,11 +298,30 @@ def in_tritons_interpreter():
 
 def test_the_cuda_classes_step_through_triton_with_no_stall():
     pytest.importorskip("triton")
+    in_a_new_process(in_tritons_interpreter, TRITON_INTERPRET="1")
+
+
+def with_equal_layers():
+    def train(layers):
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers)))
+        updater = Updater(model, AdamW(model.parameters()), state_bits=8)
+        for _ in range(3):
+            updater.apply(model(torch.ones(2, 1024)).sum())
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    one = train(1)
+    assert (train(41) - one) / (40 * 2**20) < 11.5, "10.2 bytes per parameter are live"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's resident memory")
+def test_the_memory_of_the_first_gradients_is_used_again():
+    in_a_new_process(with_equal_layers)
+
+
+def in_a_new_process(function, **variables):
     path = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "tests/step", "scripts"))
-    program = "import test_kernels; test_kernels.in_tritons_interpreter()"
-    subprocess.run(
-        [sys.executable, "-c", program], check=True, env={**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": path}
-    )
+    program = f"import test_kernels; test_kernels.{function.__name__}()"
+    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, **variables, "PYTHONPATH": path})
 
 
 @pytest.mark.parametrize("tied", ["before the first update", "later"])

@@ -24,6 +24,7 @@ from .parts import Parts
 from .placeholders import drop_placeholders
 
 _VERSIONS = (1, 2)
+_REST = "The rest stays as it was built, and with no scheduler the learning rate stays at its saved value."
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 
 
@@ -197,7 +198,7 @@ class _Load:
             new_ema = parts.ema is not None and not self._ema
             advice = " So load the model's weights into ema.module, unless it was built from them." if new_ema else ""
             parts_left_out = "; ".join(self._mismatches)
-            warn(f"The state was loaded in part: {parts_left_out}. What it lacks stays as it was built.{advice}")
+            warn(f"The state was loaded in part: {parts_left_out}. {_REST}{advice}")
         warn_of_nonfinite_moments(self._saved)
 
 
@@ -215,7 +216,7 @@ def _sections(state: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     if inner is None:
         raise ValueError(
             f"state has no 'optimizer' among its keys, which begin {list(state)[:3]}. Pass the whole state of an "
-            "updater or an optimizer, or a timm checkpoint."
+            "updater or an optimizer, or a timm checkpoint. If you saved it under a key of your own, pass that entry."
         )
     recipes = state.get("scaler")  # The key in torch's recipe, where others keep a scaler of their data.
     recipes = recipes if isinstance(recipes, Mapping) and "_growth_tracker" in recipes else None

@@ -12,7 +12,7 @@ from .._base.optimizers import State, is_stock, moment_keys
 from .._base.snapshot import reachable
 from .._base.tensors import copy_like, is_dtensor, local, map_tensors
 from .._kernels.job import BLOCK, same_order
-from .._weights.eight_bit import is_narrow, narrow_state, widen_state
+from .._weights.eight_bit import from_eight_bit, is_eight_bit, to_eight_bit
 from .._weights.weights import Weights
 from .damage import MOMENTS
 from .placeholders import claim
@@ -25,9 +25,9 @@ class OptimizerLoad:
     """`begin` may raise, and a `Snapshot` can take it back. `finish` cannot fail."""
 
     def __init__(self, optimizer: Optimizer, saved: State, weights: Weights) -> None:
-        self._optimizer, self._saved, self._narrow = optimizer, saved, optimizer in weights.eight_bit
+        self._optimizer, self._saved, self._eight_bit = optimizer, saved, optimizer in weights.eight_bit
         # torch's own load would hold the old state and a copy of the new one at once.
-        self._by_tensor = self._narrow or (
+        self._by_tensor = self._eight_bit or (
             is_stock(optimizer)
             and not optimizer._optimizer_load_state_dict_pre_hooks
             and not optimizer._optimizer_load_state_dict_post_hooks
@@ -57,7 +57,7 @@ class OptimizerLoad:
         if not self._by_tensor:
             held = dict(zip(indices, (x for group in optimizer.param_groups for x in group["params"]), strict=True))
             for index, entry in self._saved["state"].items():
-                wide = is_stock(optimizer) and is_narrow(entry)
+                wide = is_stock(optimizer) and is_eight_bit(entry)
                 saved["state"][index] = self._widened(entry, held[index]) if wide else map_tensors(self._own, entry)
         for group, current in zip(saved["param_groups"], live, strict=True):
             group.update({flag: current[flag] for flag in _KERNEL_FLAGS if flag in current})
@@ -79,11 +79,11 @@ class OptimizerLoad:
         """`masters` are the saved ones, by the `id` of the optimizer's tensors."""
         optimizer = self._optimizer
         for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True) if self._by_tensor else ():
-            if self._narrow:
+            if self._eight_bit:
                 entry = {**entry, "master": masters[id(tensor)]} if id(tensor) in masters else entry
                 moments = [x for x in moment_keys(optimizer, group) if entry.get(x) is not None or f"{x}_8bit" in entry]
-                state = narrow_state(entry, tensor, moments) if entry else {}
-            elif is_narrow(entry):
+                state = to_eight_bit(entry, tensor, moments) if entry else {}
+            elif is_eight_bit(entry):
                 state = self._widened(entry, tensor)
             else:
                 state = {key: self._placed(key, value, tensor, group) for key, value in entry.items()}
@@ -124,11 +124,11 @@ class OptimizerLoad:
             for key in ("step", *moment_keys(self._optimizer, group)):
                 if key not in entry and f"{key}_8bit" not in entry:
                     raise ValueError(f"the state of a parameter lacks {key}")
-        if self._narrow and group.get("amsgrad"):
+        if self._eight_bit and group.get("amsgrad"):
             raise ValueError("it was saved with amsgrad, which state_bits=8 cannot go with")
 
     def _widened(self, entry: State, tensor: Tensor) -> State:
-        return widen_state(entry, tensor, counts_steps=type(self._optimizer) is not SGD)
+        return from_eight_bit(entry, tensor, counts_steps=type(self._optimizer) is not SGD)
 
     def _placed(self, key: str, value: Any, tensor: Tensor, group: State) -> Any:
         if key == "step":

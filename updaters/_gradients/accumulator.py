@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from operator import ne
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class Accumulator:
         """The number of the current call, for the report."""
         self._in_graph = False
         self._filled = 0  # How many slots had a gradient after the window's last backward pass.
+        self._last_look: tuple[object, object] | None = None
         self._failed = False
 
     def check_intact(self) -> None:
@@ -71,16 +73,23 @@ class Accumulator:
         self._in_graph = False
 
     def add(
-        self, loss: Tensor, weight: Scalar | None, options: Mapping[str, Any], meter: Meter, *, ends: bool, lean: bool
+        self,
+        loss: Tensor,
+        weight: Scalar | None,
+        options: Mapping[str, Any],
+        meter: Meter,
+        *,
+        ends: bool,
+        reads_half: bool,
     ) -> None:
         """Run one backward pass into the window, which `ends` with it or not.
 
-        With `lean`, the step reads half gradients as they are, so they need a float32 sum only if there are several.
+        If the step `reads_half` gradients as they are, they need a float32 sum only where there are several.
         """
         window, halves = self.window, self.weights.halves
         if weight is not None:
             self._weigh(weight, meter, agree=self.reducer.will_reduce())
-        share, widens = window.share(weight), bool(halves) and not (lean and ends and not window.count)
+        share, widens = window.share(weight), bool(halves) and not (reads_half and ends and not window.count)
         for slot in () if widens else halves:
             slot.spare = None
         before = gradient_versions(self.weights.slots)
@@ -90,7 +99,7 @@ class Accumulator:
                 phase("backward"),
                 self.reducer.backward_pass(),
                 _NOTHING if self.bystanders.looked else self.bystanders.look(),
-                widening_on_arrival(halves) if widens and lean and self._owns_gradients() else _NOTHING,
+                widening_on_arrival(halves) if widens and reads_half and self._owns_gradients() else _NOTHING,
             ):
                 window.backward(loss, share, options)
         except BaseException:
@@ -102,8 +111,9 @@ class Accumulator:
         self._in_graph |= bool(options.get("create_graph"))
         if widens:
             with phase("masters"):
-                widen_gradients(halves, at_once=not lean)
+                widen_gradients(halves, at_once=not reads_half)
         self._count(loss, share)
+        self._last_look = None if ends else self._look_for_a_step()
 
     def adopt(self, loss: Tensor) -> None:
         """Make a window of the gradients that someone else's backward passes have left."""
@@ -148,7 +158,7 @@ class Accumulator:
     def reset(self) -> None:
         self.weights.drop_gradients()
         self.reducer.reset(self._failed)
-        self.window.count, self._filled, self._failed = 0, 0, False
+        self.window.count, self._filled, self._last_look, self._failed = 0, 0, None, False
 
     def _owns_gradients(self) -> bool:
         """Whether no hook on the backward pass, such as DDP's or Horovod's, will look for a gradient in `.grad`."""
@@ -182,13 +192,30 @@ class Accumulator:
                 last = at_least(bad.max().to(grads.meter.device), last)  # type: ignore[union-attr]
         return last
 
+    def _look_for_a_step(self) -> tuple[object, object]:
+        """Two values that both change when an optimizer with state steps."""
+        held = next((slot.held for slot in self.weights.slots if slot.grad is not None), None)
+        states = [getattr(each, "state", {}).get(held, {}) for each in self.weights.optimizers]
+        tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
+        return getattr(held, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]
+
+    def _stepped_meanwhile(self) -> bool:
+        return self._last_look is not None and all(map(ne, self._last_look, self._look_for_a_step()))
+
     def _warn_if_gradients_came_or_went(self, filled: int) -> None:
         if filled and not self.window.count:
             self._warner.once(
                 "foreign",
                 "The parameters already have gradients from elsewhere, which will be part of this update, and be "
-                "divided with it. If another loss runs through this model, as in a GAN, give its apply() or "
-                "backward() inputs= with that loss's own parameters, or call reset() first.",
+                "divided with it. Remove any loss.backward() before apply(). If another loss runs through this model, "
+                "as in a GAN, give its apply() or backward() inputs= with that loss's own parameters, or call "
+                "reset() first.",
+            )
+        elif filled >= self._filled and self._stepped_meanwhile():
+            self._warner.once(
+                "stepped",
+                "The optimizer has stepped inside an open window, on gradients that are not yet unscaled, averaged or "
+                "clipped. Remove optimizer.step() from the loop: apply() steps it.",
             )
         elif filled < self._filled:
             self._warner.once(

@@ -46,12 +46,16 @@ def measure_now(tensors: list[Tensor], order: float) -> Norms:
 
 def measure_each(tensors: list[Tensor], order: float) -> Norms:
     """No value is read."""
-    narrow = tensors[0].dtype in DTYPES
-    if narrow and order in (1, 2, math.inf) and wide_dtype(tensors[0].device) is torch.float64:
+    below_float64 = tensors[0].dtype in DTYPES
+    if below_float64 and order in (1, 2, math.inf) and wide_dtype(tensors[0].device) is torch.float64:
         # One multi-tensor kernel on CUDA. The square of a float32 always fits in float64.
         each = torch.stack(torch._foreach_norm(tensors, order, dtype=torch.float64))
         return Norms(torch.linalg.vector_norm(each, order), each)
-    each = _two_range_norms(tensors) if narrow and order == 2 else torch.stack([safe_norm(x, order) for x in tensors])
+    each = (
+        _two_range_norms(tensors)
+        if below_float64 and order == 2
+        else torch.stack([safe_norm(x, order) for x in tensors])
+    )
     return Norms(safe_norm(each, order), each)
 
 

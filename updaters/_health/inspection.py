@@ -17,6 +17,7 @@ class Inspector:
         # Strong references, because torch cannot swap a tensor that has a weak one.
         self._known: list[Tensor] = list(weights.model.parameters())
         self._windows = 0
+        self._state_sizes: list[int] = []
 
     def check_masters(self) -> None:
         """For an updater that was not told whether to keep masters."""
@@ -62,8 +63,8 @@ class Inspector:
     def check_state_keys(self) -> None:
         """Looking up a weight that has a master leaves an entry behind, which `state_dict()` would choke on."""
         by_id = self._weights.by_id
-        for optimizer in self._weights.optimizers if self._weights.masters else ():
-            state = getattr(optimizer, "state", {})
+        states = [getattr(each, "state", {}) for each in self._weights.optimizers] if self._weights.masters else []
+        for state in states if list(map(len, states)) != self._state_sizes else ():
             for weight in [key for key in state if id(key) in by_id and by_id[id(key)].held is not key]:
                 del state[weight]
                 self._warner.once(
@@ -71,3 +72,4 @@ class Inspector:
                     "optimizer.state was looked up by a half-precision weight, which has no effect: the optimizer "
                     "holds float32 masters in the weights' places. Use the tensors in optimizer.param_groups.",
                 )
+        self._state_sizes = list(map(len, states))

@@ -38,6 +38,7 @@ class Monitor:
         self._recent: deque[str | None] = deque(maxlen=100)  # For each update, why it was skipped.
         self.streak = 0
         """Non-finite updates since the last real one."""
+        self._first_bad: tuple[str, Evidence] | None = None  # Of the streak, unless that began before a resume.
         self.stuck: tuple[int, str, Evidence] | None = None
         """A streak that reached `max_skips`. Every rank has to raise the error in the same call."""
 
@@ -55,6 +56,7 @@ class Monitor:
             self._recent.append(None)
             return
         if verdict.nonfinite:
+            self._first_bad = self._first_bad if self.streak else (cause, evidence)
             self.streak += 1
             if max_skips is not None and self.streak >= max_skips:
                 self.stuck, self.streak = (self.streak, cause, evidence), 0
@@ -82,6 +84,8 @@ class Monitor:
             advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
         if self._ranks.largest(float(any(map(_has_nonfinite, self._weights.model.parameters())))):
             advice += " But first, the weights are not finite: go back to a checkpoint from before they went bad."
+        if self._first_bad is not None:
+            advice += f" The first of them was at call {self._incident(*self._first_bad).call}."
         error = NonFiniteError(
             f"{streak} updates in a row were skipped for inf or NaN. In the last one, the gradients of {which} were "
             f"not finite. {advice}"

@@ -72,14 +72,14 @@ class Job:
 
     def fits(self) -> bool:
         """Whether the tensors are what a walk over raw memory assumes: dense, in one order, of these dtypes."""
-        weight, grad, adam, narrow = self.weight, self.grad, self.settings.adam, self.exp_avg_scale is not None
+        weight, grad, adam, eight_bit = self.weight, self.grad, self.settings.adam, self.exp_avg_scale is not None
         if not (
             (self.master is not None) + (self.extra_bits is not None) == (weight.dtype is not float32)
-            and (self.exp_avg is not None or not (adam or narrow))
+            and (self.exp_avg is not None or not (adam or eight_bit))
             and (self.exp_avg_sq is not None) == adam
-            and (self.exp_avg_sq_scale is not None) == (adam and narrow)
-            and (self.max_exp_avg_sq is None or (adam and not narrow))
-            and (self.step is not None or not (adam or narrow or self.extra_bits is not None))
+            and (self.exp_avg_sq_scale is not None) == (adam and eight_bit)
+            and (self.max_exp_avg_sq is None or (adam and not eight_bit))
+            and (self.step is not None or not (adam or eight_bit or self.extra_bits is not None))
             and weight.dtype in DTYPES
             and (grad_dtype := grad.dtype) in DTYPES
             and is_dense(weight)
@@ -89,8 +89,8 @@ class Job:
         on_cpu, device, shape, contiguous = weight.is_cpu, weight.device, weight.shape, weight.is_contiguous()
         for tensor, dtype in (
             (grad, grad_dtype),
-            (self.exp_avg, int8 if narrow else float32),
-            (self.exp_avg_sq, uint8 if narrow else float32),
+            (self.exp_avg, int8 if eight_bit else float32),
+            (self.exp_avg_sq, uint8 if eight_bit else float32),
             (self.max_exp_avg_sq, float32),
             (self.master, float32),
             (self.extra_bits, int8),
@@ -104,7 +104,7 @@ class Job:
                 and (tensor.is_contiguous() if contiguous else same_order(tensor, weight))
             ):
                 return False
-        if narrow:
+        if eight_bit:
             for scales in (self.exp_avg_scale, self.exp_avg_sq_scale):
                 if not _is_vector(scales, bfloat16, -(-weight.numel() // BLOCK), device):
                     return False

@@ -1,6 +1,8 @@
 """Sparing an update the check of tensors that are laid out exactly like those that passed it last time."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import compress, repeat
 from operator import is_not
 
@@ -13,7 +15,7 @@ from .job import have_memory
 class LayoutMemo:
     """Remembers each tensor's type, dtype, device, shape and strides, but neither the tensor nor its address.
 
-    The comparison is the one that `torch.compile` guards its graphs with. It runs in C++, ten times as fast as ours.
+    The comparison is the one that `torch.compile` guards its graphs with. It runs in C++, and so is much cheaper.
     """
 
     def __init__(self) -> None:
@@ -23,8 +25,11 @@ class LayoutMemo:
         return type(self), ()
 
     def remember(self, items: Sequence[Tensor | None], also: object = None) -> None:
-        if guards := getattr(torch._C._dynamo.guards, "TensorGuards", None):
-            self._guards = guards(*_present(items), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # Another thread has another heap. In this one's, the guards' many small allocations would land between the
+        # gradients, whose memory glibc could then never use again. Without guards, each update is checked in full.
+        with suppress(AttributeError, RuntimeError), ThreadPoolExecutor(1) as thread:
+            guards, dims = torch._C._dynamo.guards.TensorGuards, ("dynamic_dims_sizes", "dynamic_dims_strides")
+            self._guards = thread.submit(guards, *_present(items), **dict.fromkeys(dims)).result()
             self._outline = list(map(type, items)), also
 
     def matches(self, items: Sequence[Tensor | None], also: object = None) -> bool:

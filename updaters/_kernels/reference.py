@@ -27,8 +27,8 @@ def step(jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_
 
 def _step_piece(job: Job, piece: "_Piece", divisor: float | Tensor, ema_rate: float) -> None:
     settings, half = job.settings, piece.of(job.weight)
-    narrow = job.exp_avg_scale is not None or job.extra_bits is not None
-    bits = random_bits(job.step, piece.start, len(half)) if narrow and job.step is not None else None
+    eight_bit = job.exp_avg_scale is not None or job.extra_bits is not None
+    bits = random_bits(job.step, piece.start, len(half)) if eight_bit and job.step is not None else None
     if job.master is not None:
         weight = piece.of(job.master)
         weight = torch.where(weight.to(half.dtype) == half, weight, half.float()) if job.weight_leads else weight

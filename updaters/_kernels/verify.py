@@ -80,8 +80,8 @@ def sample_job(
     elif dtype is not float32:
         job.master = weight.view(shape)
 
-    def stored(moment: Tensor, narrow: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        values, scales = encode_moment(moment, narrow, None) if state_bits == 8 else (moment, None)
+    def stored(moment: Tensor, dtype_of_codes: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        values, scales = encode_moment(moment, dtype_of_codes, None) if state_bits == 8 else (moment, None)
         return values.view(shape), scales
 
     if settings.adam or settings.beta1:

@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from .._base.checks import brief, builtin, check_callable, check_choice, check_count, check_flag, check_number
+from .._base.checks import (
+    brief,
+    builtin,
+    check_callable,
+    check_choice,
+    check_count,
+    check_flag,
+    check_number,
+    is_number,
+)
 from .._base.warnings import warn
 from .._followers.ema import check_ema
 from .._followers.schedulers import check_scheduler
@@ -17,6 +26,10 @@ from .._gradients.transforming import check_transforms
 from ..scaler import LossScaler
 
 FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights", "state_bits", "pipeline_group")
+_OTHER_NAMES = {
+    **dict.fromkeys(("clip_grad", "grad_clip", "max_norm", "max_grad_norm", "gradient_clip_val"), "clip_value"),
+    **dict.fromkeys(("grad_accum_steps", "accumulation_steps", "gradient_accumulation_steps"), "accum_steps"),
+}
 
 
 def checked(name: str, value: Any, scales: bool) -> Any:
@@ -37,8 +50,13 @@ def checked(name: str, value: Any, scales: bool) -> Any:
     return builtin(value)
 
 
+def likely_field(name: str, known: Iterable[str], closeness: float) -> str | None:
+    """The field that a wrong name may stand for: a typo, or what another library calls it."""
+    return _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, list(known), n=1, cutoff=closeness)), None)
+
+
 def warn_of_near_miss(name: str, known: Iterable[str]) -> None:
-    for meant in get_close_matches(name, list(known), n=1, cutoff=0.85):
+    if meant := likely_field(name, known, 0.85):
         warn(f"An updater has no field {name}, so assigning it has no effect. Did you mean {meant}?")
 
 
@@ -52,6 +70,8 @@ def check_scaler_kwargs(name: str, value: object) -> None:
 
 
 def _check_clip_fn(name: str, value: object) -> None:
+    if is_number(value):
+        raise TypeError(f"{name}={value!r} is a number. Pass the threshold by name, as clip_value={value!r}.")
     if not callable(value):
         check_choice(name, value, MODES)
 

@@ -14,7 +14,7 @@ from .._ranks import fsdp
 
 Precision = str | int | torch.dtype
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 _SPELLINGS = {
     **{name: name for name in ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")},
@@ -39,13 +39,13 @@ def resolve_precision(precision: object, model: nn.Module, optimizers: Sequence[
     """The standard name, checked against the weights. None is read off them."""
     present = _dtypes(model, optimizers)
     if precision is None:
-        return next((f"{name}-true" for name, dtype in DTYPES.items() if dtype in present), "fp32")
+        return next((f"{name}-true" for name, dtype in _HALVES.items() if dtype in present), "fp32")
     resolved = parse_precision(precision)
     name, _, mode = resolved.partition("-")
-    if mode == "true" and DTYPES[name] not in present:
+    if mode == "true" and _HALVES[name] not in present:
         raise ValueError(
-            f"precision={precision!r} needs {DTYPES[name]} weights, and the model has none. Call "
-            f"model.to({DTYPES[name]}) first, or pass precision='{name}-mixed'."
+            f"precision={precision!r} needs {_HALVES[name]} weights, and the model has none. Call "
+            f"model.to({_HALVES[name]}) first, or pass precision='{name}-mixed'."
         )
     return resolved
 
@@ -61,7 +61,7 @@ def uses_float16(precision: str, model: nn.Module, optimizers: Sequence[Optimize
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
     name, _, mode = precision.partition("-")
-    return torch.autocast(device.type, DTYPES[name]) if mode == "mixed" else nullcontext()
+    return torch.autocast(device.type, _HALVES[name]) if mode == "mixed" else nullcontext()
 
 
 def with_current_autocast(fn: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:

@@ -10,7 +10,7 @@ from torch.optim import SGD, Optimizer
 from .._base.optimizers import State, moment_keys
 from .._base.tensors import HALF, PLAIN, copy_like, local
 from .._kernels.job import DTYPES, TENSOR_FIELDS, Job, Settings, is_dense
-from .._weights.eight_bit import has_blocks, narrow_state
+from .._weights.eight_bit import has_blocks, to_eight_bit
 from .._weights.slot import Slot
 from .._weights.weights import Weights
 from .counters import place_counter
@@ -104,7 +104,7 @@ class Jobs:
         if not checked:
             return None
         first = bool(moments) and state.get(moments[0]) is None and f"{moments[0]}_8bit" not in state
-        new = narrow_state(state, weight, moments)
+        new = to_eight_bit(state, weight, moments)
         if first or not state:
             self.new_state[slot] = new
         else:

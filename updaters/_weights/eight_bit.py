@@ -28,7 +28,7 @@ class _Total:
 
 
 class EightBitSlot(Slot):
-    """The optimizer holds the model's own weight, and the weight's further digits are in the optimizer's state."""
+    """The optimizer holds the model's own weight, and its extra bits are in the optimizer's state."""
 
     def __init__(self, weight: Tensor, optimizer: Optimizer) -> None:
         super().__init__(weight)
@@ -117,40 +117,38 @@ def has_more_digits(state: Mapping[str, Any]) -> bool:
     return "step" in state and ("extra_bits" in state or "master" in state)
 
 
-def is_narrow(state: Mapping[str, Any]) -> bool:
+def is_eight_bit(state: Mapping[str, Any]) -> bool:
     """Whether an entry is in a form that torch's own step cannot read."""
     return has_more_digits(state) or any(f"{key}_8bit" in state for key in _CODES)
 
 
-def narrow_state(state: Mapping[str, Any], weight: Tensor, moments: Sequence[str]) -> State:
+def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Sequence[str]) -> State:
     """A new entry for `weight` in 8-bit form, from one in either form, or from nothing."""
     if not is_dense(local(weight.detach())):
         raise ValueError("state_bits=8 needs weights that are dense in memory. Call .contiguous() on this one.")
-    narrow: State = {
-        key: value for key, value in state.items() if not key.startswith((*_CODES, "extra_bits", "master"))
-    }
-    narrow["step"] = torch.as_tensor(state.get("step", 0)).to(local(weight).device, torch.float32, copy=True)
+    entry: State = {key: value for key, value in state.items() if not key.startswith((*_CODES, "extra_bits", "master"))}
+    entry["step"] = torch.as_tensor(state.get("step", 0)).to(local(weight).device, torch.float32, copy=True)
     for key in moments:
         codes = state.get(f"{key}_8bit")
         if not has_blocks(weight):
-            narrow[key] = _moment(state, key, weight, new=True)
+            entry[key] = _moment(state, key, weight, new=True)
         elif codes is not None and same_order(local(codes), local(weight)):
-            narrow[f"{key}_8bit"], scales = copy_like(codes, weight, _CODES[key]), _new_scales(weight)
+            entry[f"{key}_8bit"], scales = copy_like(codes, weight, _CODES[key]), _new_scales(weight)
             local(scales).view(-1).copy_(local(state[f"{key}_scale"]).reshape(-1))
-            narrow[f"{key}_scale"] = scales
+            entry[f"{key}_scale"] = scales
         else:
-            narrow[f"{key}_8bit"], narrow[f"{key}_scale"] = _encode(state, key, weight)
+            entry[f"{key}_8bit"], entry[f"{key}_scale"] = _encode(state, key, weight)
     if weight.dtype in HALF and weight.numel() < SMALL:
-        narrow["master"] = copy_like(state.get("master", weight.detach()), weight, torch.float32)
+        entry["master"] = copy_like(state.get("master", weight.detach()), weight, torch.float32)
     elif weight.dtype in HALF and "extra_bits" in state:
-        narrow["extra_bits"] = copy_like(state["extra_bits"], weight, torch.int8)
+        entry["extra_bits"] = copy_like(state["extra_bits"], weight, torch.int8)
     elif weight.dtype in HALF:
-        narrow["extra_bits"] = _extra_bits(state.get("master"), weight)
-    return narrow
+        entry["extra_bits"] = _extra_bits(state.get("master"), weight)
+    return entry
 
 
-def widen_state(state: Mapping[str, Any], weight: Tensor, counts_steps: bool) -> State:
-    """A new entry in torch's own form, without the weight's further digits."""
+def from_eight_bit(state: Mapping[str, Any], weight: Tensor, counts_steps: bool) -> State:
+    """A new entry in torch's own form, without the master or the extra bits."""
     wide = {key: value for key, value in state.items() if not key.startswith((*_CODES, "extra_bits", "master", "step"))}
     if counts_steps and "step" in state:
         wide["step"] = state["step"].to("cpu", copy=True)

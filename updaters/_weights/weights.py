@@ -69,8 +69,8 @@ class Weights:
     def give_masters(self, weights: Sequence[Tensor]) -> None:
         """Frozen weights cost nothing until they thaw, unless they are named here."""
         if self.eight_bit:
-            narrow = set(map(id, held_tensors(self.eight_bit)))
-            weights = [weight for weight in weights if id(weight) not in narrow]
+            eight_bit = set(map(id, held_tensors(self.eight_bit)))
+            weights = [weight for weight in weights if id(weight) not in eight_bit]
         weights = [each for each in weights if each.dtype in HALF and not nn.parameter.is_lazy(each)]
         if not weights or not self.wants_masters:
             return
@@ -160,11 +160,11 @@ class Weights:
                 optimizer.register_load_state_dict_pre_hook(refuse_load)
 
     def _slot(self, held: Tensor, optimizer: Optimizer) -> Slot:
-        narrow, known = optimizer in self.eight_bit, self.by_id.get(id(held))
-        was_cast = narrow and known is not None and (known.total is held) == (held.dtype in HALF)
+        eight_bit, known = optimizer in self.eight_bit, self.by_id.get(id(held))
+        was_cast = eight_bit and known is not None and (known.total is held) == (held.dtype in HALF)
         if known is not None and known.shape is not None and not was_cast:
             return known
-        return EightBitSlot(held, optimizer) if narrow else Slot(held)
+        return EightBitSlot(held, optimizer) if eight_bit else Slot(held)
 
     def _index(self) -> None:
         everyone = [*self.slots, *self.masters]
