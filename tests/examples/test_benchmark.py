@@ -70,8 +70,9 @@ def test_our_kernels_take_fewer_operators_than_the_fused_recipe():
 
 @pytest.mark.skipif(not resident.can_measure(CPU), reason="resident memory is read from Linux's /proc")
 def test_resident_memory_finds_the_four_copies_of_a_plain_loop():
-    setup = resident.Setup(CPU, torch.float32, layers=2)
-    assert in_fresh_process(partial(resident.plain_loop, setup)) == pytest.approx(16, rel=0.05)
+    measure = partial(resident.plain_loop, resident.Setup(CPU, torch.float32, layers=4))
+    # By default glibc keeps a varying few freed tensors, which would count on a model this small.
+    assert in_fresh_process(measure, MALLOC_MMAP_THRESHOLD_="65536") == pytest.approx(16, rel=0.05)
 
 
 def test_the_memory_chart_is_drawn(tmp_path):
