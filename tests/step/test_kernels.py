@@ -310,12 +310,13 @@ def with_equal_layers():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
     one = train(1)
-    assert (train(41) - one) / (40 * 2**20) < 11.5, "10.2 bytes per parameter are live"
+    peak = (train(41) - one) / (40 * 2**20)
+    assert peak < 13, f"{peak:.2f} bytes per parameter, where 10.2 are live and the lost gradients would make 14.2"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's resident memory")
 def test_the_memory_of_the_first_gradients_is_used_again():
-    in_a_new_process(with_equal_layers)
+    in_a_new_process(with_equal_layers, OMP_NUM_THREADS="1")
 
 
 def in_a_new_process(function, **variables):
