@@ -109,7 +109,7 @@ class Updater:
     watch_every: int | None = None
     """Every so many windows, `result.metrics()` also has figures for each parameter."""
     state_bits: int = 32
-    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so do what stands for a master."""
+    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so does what stands for a master."""
     pipeline_group: "torch.distributed.ProcessGroup | None" = None
     """The other stages of a pipeline, which share the norm and skip together."""
 

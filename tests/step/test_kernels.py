@@ -1,7 +1,5 @@
 """Our kernels as an updater's step, against torch's own."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,6 +9,7 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 
+from bench.fresh import in_fresh_process
 from helpers import (
     OPTIMIZERS,
     Kind,
@@ -32,7 +31,6 @@ from helpers import (
     values,
     warns_once,
 )
-from programs import ROOT
 from updaters import Updater, UpdaterCuda, UpdaterWithScaler
 from updaters._kernels import loader, native
 
@@ -298,7 +296,7 @@ def in_tritons_interpreter():
 
 def test_the_cuda_classes_step_through_triton_with_no_stall():
     pytest.importorskip("triton")
-    in_a_new_process(in_tritons_interpreter, TRITON_INTERPRET="1")
+    in_fresh_process(in_tritons_interpreter, TRITON_INTERPRET="1")
 
 
 def with_equal_layers():
@@ -316,13 +314,7 @@ def with_equal_layers():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's resident memory")
 def test_the_memory_of_the_first_gradients_is_used_again():
-    in_a_new_process(with_equal_layers, OMP_NUM_THREADS="1")
-
-
-def in_a_new_process(function, **variables):
-    path = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "tests/step", "scripts"))
-    program = f"import test_kernels; test_kernels.{function.__name__}()"
-    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, **variables, "PYTHONPATH": path})
+    in_fresh_process(with_equal_layers, OMP_NUM_THREADS="1")
 
 
 @pytest.mark.parametrize("tied", ["before the first update", "later"])

@@ -61,8 +61,13 @@ def step_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
     return before, after
 
 
+def rate_of(group: State) -> Scalar:
+    """A group's learning rate as a number, unless it is on a device, where it is not read."""
+    rate = group["lr"]
+    return rate.reshape(()) if isinstance(rate, Tensor) and not rate.is_cpu else float(rate)
+
+
 def mean_rate(optimizers: Sequence[Optimizer]) -> Scalar:
-    """The mean over the groups that have a learning rate. A rate on a device is not read."""
-    rates = [group["lr"] for each in optimizers for group in each.param_groups if group.get("lr") is not None]
-    rates = [rate.reshape(()) if isinstance(rate, Tensor) and not rate.is_cpu else float(rate) for rate in rates]
+    """The mean over the groups that have a learning rate."""
+    rates = [rate_of(group) for each in optimizers for group in each.param_groups if group.get("lr") is not None]
     return sum(rates) / max(len(rates), 1)

@@ -63,6 +63,11 @@ def copy_like(source: Tensor, like: Tensor, dtype: torch.dtype | None = None) ->
     return torch.empty_like(like, dtype=dtype).copy_(source)
 
 
+def merged(half: Tensor, master: Tensor) -> Tensor:
+    """The master where it still rounds to the half weight. Elsewhere someone wrote to the weight, and that counts."""
+    return torch.where(master.to(half.dtype) == half, master, half.float())
+
+
 def for_each(operator: Callable[..., object], targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Call a `torch._foreach_*` operator once for each device and dtype. On a mix, CUDA's can be wrong."""
     groups: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))

@@ -85,7 +85,6 @@ class Job:
             and is_dense(weight)
         ):
             return False
-        # This runs for each tensor in each update, so the cheap tests for the usual case come first.
         on_cpu, device, shape, contiguous = weight.is_cpu, weight.device, weight.shape, weight.is_contiguous()
         for tensor, dtype in (
             (grad, grad_dtype),

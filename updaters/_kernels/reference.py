@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._base.tensors import merged
 from .eight_bit import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
 from .job import BLOCK, Job, flat
 
@@ -31,7 +32,7 @@ def _step_piece(job: Job, piece: "_Piece", divisor: float | Tensor, ema_rate: fl
     bits = random_bits(job.step, piece.start, len(half)) if eight_bit and job.step is not None else None
     if job.master is not None:
         weight = piece.of(job.master)
-        weight = torch.where(weight.to(half.dtype) == half, weight, half.float()) if job.weight_leads else weight
+        weight = merged(half, weight) if job.weight_leads else weight
     else:
         weight = half if job.extra_bits is None else decode_weight(half, piece.of(job.extra_bits))
 

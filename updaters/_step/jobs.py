@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from .._base.optimizers import State, moment_keys
+from .._base.optimizers import State, moment_keys, rate_of
 from .._base.tensors import HALF, PLAIN, copy_like, local
 from .._kernels.job import DTYPES, TENSOR_FIELDS, Job, Settings, is_dense
 from .._weights.eight_bit import has_blocks, to_eight_bit
@@ -24,7 +24,7 @@ class Jobs:
 
     def __init__(self, optimizer: Optimizer, weights: Weights, device: torch.device) -> None:
         self._optimizer, self._by_id, self._device = optimizer, weights.by_id, device
-        self._make_one = self._eight_bit_job if optimizer in weights.eight_bit else self._full_job
+        self._eight_bit = optimizer in weights.eight_bit
         self.unfit: tuple[Slot, str] | None = None
         """A slot that the kernels cannot take, and why."""
         memo = weights.memos[weights.optimizers.index(optimizer), "jobs"]
@@ -34,13 +34,13 @@ class Jobs:
             self.unfit = self.unfit or self._overlap()
             if not self.unfit:
                 memo.remember(*self._layout())
-        del self._make_one
 
     def _make(self, checked: bool) -> None:
         self.by_slot: dict[Slot, Job] = {}
         self.new_state: dict[Slot, State] = {}
         """To be stored once the update is real."""
-        self.unfit, make, by_id = None, self._make_one, self._by_id
+        self.unfit, by_id = None, self._by_id
+        make = self._eight_bit_job if self._eight_bit else self._full_job
         for group in self._optimizer.param_groups:
             settings, moments = _settings_of(self._optimizer, group), moment_keys(self._optimizer, group)
             for slot in map(by_id.__getitem__, map(id, group["params"])):
@@ -127,8 +127,7 @@ def why_unfit(slot: Slot, eight_bit: bool) -> str | None:
 
 
 def _settings_of(optimizer: Optimizer, group: State) -> Settings:
-    rate, decay = group["lr"], float(group["weight_decay"])
-    rate = rate.reshape(()) if isinstance(rate, Tensor) and not rate.is_cpu else float(rate)
+    rate, decay = rate_of(group), float(group["weight_decay"])
     if type(optimizer) is SGD:
         settings = Settings(False, rate, group["momentum"], dampening=group["dampening"], nesterov=group["nesterov"])
     else:

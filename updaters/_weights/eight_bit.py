@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base.optimizers import State, held_tensors, is_stock
-from .._base.tensors import HALF, copy_like, is_dtensor, local
+from .._base.tensors import HALF, copy_like, is_dtensor, local, merged
 from .._kernels.eight_bit import decode_moment, decode_weight, encode_moment, encode_weight
 from .._kernels.job import BLOCK, DTYPES, flat, is_dense, same_order
 from .slot import Slot
@@ -39,7 +39,7 @@ class EightBitSlot(Slot):
     def precise(self) -> Tensor:
         weight, state = self.weight, self.optimizer.state.get(self.weight, {})
         if "master" in state:
-            return torch.where(state["master"].to(weight.dtype) == weight, state["master"], weight.float())
+            return merged(weight, state["master"])
         return join_weight(weight, state["extra_bits"]) if "extra_bits" in state else weight
 
     def precise_copy(self) -> Tensor:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .._base.optimizers import is_second_order
 from .._base.snapshot import reachable
-from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local
+from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged
 from .eight_bit import join_weight
 from .slot import Slot
 
@@ -65,10 +65,10 @@ class MasterSlot(Slot):
             self.merge()
         saved = self.held.detach()
         if self._model_was_written(keep_edit=True):
-            merged = _merged(local(self.weight), local(saved))
-            if not torch.equal(merged, local(saved)):
+            values = merged(local(self.weight), local(saved))
+            if not torch.equal(values, local(saved)):
                 saved = saved.clone()
-                local(saved).copy_(merged)
+                local(saved).copy_(values)
         return saved
 
     def _model_was_written(self, keep_edit: bool) -> bool:
@@ -80,7 +80,7 @@ class MasterSlot(Slot):
         if self._extra_bits is not None:
             # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
             full, self._extra_bits = join_weight(half, via(self._extra_bits).clamp(min=-127)), None
-        local(self.held).copy_(_merged(half, full))
+        local(self.held).copy_(merged(half, full))
         self.note_agreement()
         self.trained = trained
 
@@ -130,10 +130,6 @@ def adopt(optimizers: Sequence[Optimizer], weights: Sequence[Tensor]) -> list[Ma
     count = sum(local(master).numel() for master in masters.values())
     logger.info("Keeping float32 master weights for %d half-precision values: %.1f MiB.", count, count * 4 / 2**20)
     return slots
-
-
-def _merged(half: Tensor, full: Tensor) -> Tensor:
-    return torch.where(full.to(half.dtype) == half, full, half.float())
 
 
 def _widen(state: object) -> object:

@@ -13,7 +13,7 @@ from .._base.optimizers import held_tensors
 from .._base.tensors import HALF
 from .._base.warnings import Warner
 from .._kernels.memo import LayoutMemo
-from .eight_bit import FLOAT16_GRADIENTS, EightBitSlot, qualifying, refuse_load, refuse_step
+from .eight_bit import FLOAT16_GRADIENTS, EightBitSlot, has_eight_bits, qualifying, refuse_load, refuse_step
 from .loads import watch_loads
 from .masters import MasterSlot, adopt
 from .model import trains_none_of
@@ -155,7 +155,7 @@ class Weights:
                 "gradients will underflow. Cast the model first.",
             )
         for optimizer in self.eight_bit:
-            if refuse_step not in optimizer._optimizer_step_pre_hooks.values():
+            if not has_eight_bits(optimizer):
                 optimizer.register_step_pre_hook(refuse_step)
                 optimizer.register_load_state_dict_pre_hook(refuse_load)
 
