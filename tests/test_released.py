@@ -1,4 +1,7 @@
-"""What programs and files of version 0.1.0 rely on. It wrote the files here, with torch 2.9. Never rewrite them."""
+"""What released programs and files rely on.
+
+Version 0.1.0 wrote the files here with torch 2.9, and 0.2.0 those that have its number. Never rewrite them.
+"""
 
 import dataclasses
 import importlib
@@ -44,10 +47,16 @@ def test_a_pickled_step_result_opens():
 
 
 @pytest.mark.parametrize(
-    ("file", "hook"), [("model_with_masters.pt", b"_merge"), ("model_from_shards.pt", b"_share_versions")]
+    ("file", "hook"),
+    [
+        ("model_with_masters.pt", b"updaters.loads\n_merge"),
+        ("model_from_shards.pt", b"updaters.loads\n_share_versions"),
+        ("model_with_masters_0.2.0.pt", b"updaters._weights.loads\nmerge_load"),
+        ("model_from_shards_0.2.0.pt", b"updaters._weights.loads\nshare_versions"),
+    ],
 )
 def test_a_whole_pickled_model_opens_and_trains(kind, file, hook):
-    assert b"updaters.loads\n" + hook in (DATA / file).read_bytes()
+    assert hook in (DATA / file).read_bytes()
     model = torch.load(DATA / file, weights_only=False)
     assert_identical(dict(model.state_dict()), dict(net().bfloat16().state_dict()))
     opened, fresh = kind.build(model), kind.build(net().bfloat16())
