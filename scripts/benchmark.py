@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from bench import count_parts, speed_parts, workloads
+from bench import count_parts, host, speed_parts, workloads
 from bench.contenders import import_baseline
 from updaters import resolve_device
 
-PARTS = {part.__name__: [part] for part in (*speed_parts.PARTS, *count_parts.PARTS)}
+PARTS = {part.__name__: [part] for part in (*host.PARTS, *speed_parts.PARTS, *count_parts.PARTS)}
 GROUPS = {"speed": speed_parts.PARTS, "memory": (count_parts.bytes_per_parameter, count_parts.checkpoints)}
 
 
@@ -37,7 +37,7 @@ def main() -> None:
         parser.error("--images, --cycles and --layers must be 1 or more")
     try:
         args.device = resolve_device(args.device)
-        args.baseline = args.baseline and import_baseline(args.baseline)
+        args.baseline_path, args.baseline = args.baseline, args.baseline and import_baseline(args.baseline)
     except (ValueError, ImportError) as error:
         sys.exit(f"error: {error}")
     logging.disable(logging.WARNING)
