@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from updaters._kernels import reference
-from updaters._kernels.job import DTYPES, Settings
+from updaters._kernels.job import DTYPES, Batch, Settings
 from updaters._kernels.verify import copy_job, differing_field, sample_job, tensors_of
 
 CPU = torch.device("cpu")
@@ -50,6 +50,24 @@ def unaligned(job):
     return with_tensors(job, lambda each: each.new_empty(each.numel() + 1)[1:].view(each.shape).copy_(each))
 
 
+def step(kernels, jobs, *others):
+    """Jobs that share their settings, flags and dtypes go in one batch."""
+    alike = {}
+    for job in jobs:
+        dtypes = tuple((name, tensor.dtype) for name, tensor in tensors_of(job).items())
+        alike.setdefault((job.settings, job.first_step, job.model_write_wins, dtypes), []).append(job)
+    kernels.step([Batch.of(*members) for members in alike.values()], *others)
+
+
+def batches_of_several():
+    """Three sets of settings, of which two need the same kernel, each over tensors of several sizes."""
+    jobs = []
+    for settings, storage in (("adamw", "bfloat16-8"), ("sgd", "float32-32"), ("adam-decay-maximize", "bfloat16-8")):
+        members = [make_job(settings, storage, (size,), seed=size) for size in (5, 9_000, 1_024, 70)]
+        jobs += [dataclasses.replace(job, settings=members[0].settings) for job in members]
+    return jobs
+
+
 def assert_close(got, expected):
     assert differing_field(clone(got), clone(expected)) is None, differing_field(clone(got), clone(expected))
 
@@ -62,8 +80,8 @@ def assert_identical(got, expected):
 def assert_steps_as_the_reference(kernels, jobs, divisor=3.0, skip=None, ema_rate=0.25):
     assert all(job.fits() for job in jobs)
     expected = [clone(job, job.weight.device) for job in jobs]
-    kernels.step(jobs, divisor, skip, ema_rate)
-    reference.step(expected, divisor, skip, ema_rate)
+    step(kernels, jobs, divisor, skip, ema_rate)
+    reference.step([Batch.of(job) for job in expected], divisor, skip, ema_rate)
     for job, other in zip(jobs, expected, strict=True):
         assert_close(job, other)
 
@@ -83,7 +101,7 @@ def assert_trains_as_torch(kernels, settings, amsgrad=False):
     for index in range(10):
         job.first_step = index == 0
         weight.grad = job.grad.normal_().double() / 3
-        kernels.step([job], 3.0, None, 0.0)
+        step(kernels, [job], 3.0, None, 0.0)
         optimizer.step()
     torch.testing.assert_close(job.weight, weight.float())
     for name, state in optimizer.state[weight].items():

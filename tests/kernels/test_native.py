@@ -12,15 +12,17 @@ from jobs import (
     assert_identical,
     assert_steps_as_the_reference,
     assert_trains_as_torch,
+    batches_of_several,
     channels_last,
     clone,
     every_job,
     make_job,
+    step,
     unaligned,
 )
 
 from updaters._kernels import native, reference
-from updaters._kernels.eight_bit import decode_moment
+from updaters._kernels.formats import decode_moment
 from updaters._kernels.job import DTYPES
 from updaters._kernels.verify import agrees, tensors_of
 
@@ -60,16 +62,20 @@ def test_a_first_step_amsgrad_other_gradient_dtypes_and_tensor_scalars(storage):
     assert_steps_as_the_reference(native, jobs, torch.tensor(0.7, dtype=torch.float64), torch.tensor(False))
 
 
+def test_batches_of_several_jobs():
+    assert_steps_as_the_reference(native, batches_of_several())
+
+
 def test_a_skip_changes_nothing():
     jobs = every_job((70,))
-    native.step(jobs, math.nan, torch.tensor(True), 0.5)
+    step(native, jobs, math.nan, torch.tensor(True), 0.5)
     for job, before in zip(jobs, every_job((70,)), strict=True):
         assert_identical(job, before)
 
 
 @pytest.mark.parametrize("storage", ["bfloat16-32", "float16-32"])
 def test_a_weight_that_was_written_leads_its_master(storage):
-    job = dataclasses.replace(make_job("adamw", storage), weight_leads=True)
+    job = dataclasses.replace(make_job("adamw", storage), model_write_wins=True)
     job.weight[::3] = 5
     assert_steps_as_the_reference(native, [job])
     assert job.master[::3].median() > 4.9
@@ -77,22 +83,22 @@ def test_a_weight_that_was_written_leads_its_master(storage):
 
 def test_an_ema_rate_of_one_copies_the_weight():
     job = make_job(ema=True)
-    native.step([job], 1.0, None, 1.0)
+    step(native, [job], 1.0, None, 1.0)
     assert torch.equal(job.ema, job.weight)
 
 
 def test_a_loss_scale_that_is_a_power_of_two_changes_no_bit():
     plain, scaled = make_job(), make_job()
     scaled.grad *= 2**15
-    native.step([plain], 3.0, None, 0.0)
-    native.step([scaled], 3.0 * 2**15, None, 0.0)
+    step(native, [plain], 3.0, None, 0.0)
+    step(native, [scaled], 3.0 * 2**15, None, 0.0)
     assert torch.equal(plain.weight, scaled.weight)
 
 
 def test_a_divisor_beyond_float32():
     job = make_job("sgd")
     job.weight.zero_(), job.grad.fill_(1e38)
-    native.step([job], 1e50, None, 0.0)
+    step(native, [job], 1e50, None, 0.0)
     torch.testing.assert_close(job.weight, torch.full_like(job.weight, -1e-13), rtol=1e-6, atol=0)
 
 
@@ -108,8 +114,8 @@ def extreme_job(settings, storage, field):
 @pytest.mark.parametrize("settings", ["adamw", "sgd-dampening-maximize"])
 def test_extreme_values(settings, storage, field):
     job, expected = extreme_job(settings, storage, field), extreme_job(settings, storage, field)
-    native.step([job], 1.0, None, 0.0)
-    reference.step([expected], 1.0, None, 0.0)
+    step(native, [job], 1.0, None, 0.0)
+    step(reference, [expected], 1.0, None, 0.0)
     torch.testing.assert_close(job.weight, expected.weight, equal_nan=True)
     for name in ("exp_avg", "exp_avg_sq") if job.settings.adam else ("exp_avg",):
         ours, theirs = (getattr(each, name) for each in (job, expected))
@@ -124,14 +130,14 @@ def test_every_half_value_is_read_and_every_tie_is_rounded_as_torch_does(dtype):
     halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     job = make_job("sgd", "float32-32", halves.shape)
     job.weight, job.grad, job.settings.lr = torch.zeros(2**16), halves, -1.0
-    native.step([job], 1.0, None, 0.0)
+    step(native, [job], 1.0, None, 0.0)
     torch.testing.assert_close(job.weight, halves.float(), rtol=0, atol=0, equal_nan=True)
 
     ties = ((halves[1:].double() + halves[:-1].double()) / 2).float()
     masters = torch.cat([halves.float(), ties, ties.nextafter(2 * ties), ties.nextafter(ties / 2), 3 * ties])
     job = make_job("sgd", f"{str(dtype)[6:]}-32", masters.shape)
     job.master.copy_(masters), job.grad.zero_()
-    native.step([job], 1.0, None, 0.0)
+    step(native, [job], 1.0, None, 0.0)
     torch.testing.assert_close(job.weight, masters.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -142,8 +148,8 @@ def test_extra_bits_over_the_whole_range_equal_the_references(dtype):
     job.grad = job.weight.float() * torch.rand(2**16)
     job.settings.lr = -0.125  # A power of two, so that the two formulations round alike.
     expected = clone(job)
-    native.step([job], 1.0, None, 0.0)
-    reference.step([expected], 1.0, None, 0.0)
+    step(native, [job], 1.0, None, 0.0)
+    step(reference, [expected], 1.0, None, 0.0)
     assert_identical(job, expected)
 
 
@@ -165,9 +171,10 @@ def test_a_norm_is_finite_exactly_when_its_elements_are(dtype):
 
 def results():
     jobs = every_job() + [make_job("adamw", storage, (100_003,)) for storage in ("float32-32", "bfloat16-8")]
-    norms = native.norms([job.grad for job in jobs])
-    native.step(jobs, norms[-1], None, 0.25)
-    return [norms, *(tensor for job in jobs for tensor in tensors_of(job).values())]
+    norms = native.norms([job.grad.float() for job in jobs])
+    step(native, jobs, norms[-1], None, 0.25)
+    halves = [native.norms([jobs[-1].grad.to(dtype)]) for dtype in HALVES]
+    return [norms, *halves, *(tensor for job in jobs for tensor in tensors_of(job).values())]
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["portable", "avx2"])
@@ -190,7 +197,7 @@ def test_all_numbers_of_threads_give_the_same_bits():
 
 def test_tensors_that_moved_since_the_last_step_are_found():
     job = make_job()
-    native.step([job], 1.0, None, 0.0)
+    step(native, [job], 1.0, None, 0.0)
     left_behind = [(tensor.detach(), tensor.clone()) for tensor in tensors_of(job).values()]
     for tensor in tensors_of(job).values():
         tensor.data = tensor.clone()
@@ -203,7 +210,7 @@ def test_another_device_is_refused():
     with pytest.raises(ValueError, match="meta"):
         native.norms([job.grad])
     with pytest.raises(ValueError, match="meta"):
-        native.step([job], 1.0, None, 0.0)
+        step(native, [job], 1.0, None, 0.0)
 
 
 class Subclass(torch.Tensor):
@@ -241,6 +248,11 @@ def test_a_job_with_one_bad_tensor_does_not_fit(fault, layout):
             if tensor.ndim >= {"transposed": 2, "strided": 1, "expanded": 1}.get(fault, 0):
                 fits = dataclasses.replace(job, **{name: FAULTS[fault](tensor)}).fits()
                 assert not fits, name
+
+
+@pytest.mark.parametrize("fault", ["strided", "expanded", "freed", "zero without memory"])
+def test_there_are_no_norms_of_tensors_with_gaps_or_without_memory(fault):
+    assert native.norms([torch.ones(4, 3), FAULTS[fault](torch.ones(4, 3))]) is None
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from jobs import CPU, SETTINGS, assert_identical, assert_trains_as_torch, clone, every_job, make_job
+from jobs import CPU, SETTINGS, assert_identical, assert_trains_as_torch, clone, every_job, make_job, step
 
 from updaters._kernels import reference
-from updaters._kernels.eight_bit import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
+from updaters._kernels.formats import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
 from updaters._kernels.verify import agrees, tensors_of
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -22,7 +22,7 @@ def test_it_trains_as_torch_does_in_float64(settings, amsgrad):
 
 def test_a_skip_changes_nothing():
     jobs = every_job((70,))
-    reference.step(jobs, math.nan, torch.tensor(True), 0.5)
+    step(reference, jobs, math.nan, torch.tensor(True), 0.5)
     for job, before in zip(jobs, every_job((70,)), strict=True):
         assert_identical(job, before)
 
@@ -43,7 +43,7 @@ def test_updates_far_below_a_half_weights_last_place_add_up(dtype):
     job.weight.fill_(1.5), job.extra_bits.zero_(), job.grad.fill_(1)
     job.settings.lr = torch.finfo(dtype).eps / 1_024  # A quarter of what even the extra bits hold.
     for _ in range(50):
-        reference.step([job], 1.0, None, 0.0)
+        step(reference, [job], 1.0, None, 0.0)
     moved = 1.5 - decode_weight(job.weight, job.extra_bits).double().mean().item()
     assert moved == pytest.approx(50 * job.settings.lr, rel=0.02)
 
@@ -62,7 +62,7 @@ def test_the_second_moment_does_not_stall_under_changes_smaller_than_a_level():
     job.exp_avg_sq, job.exp_avg_sq_scale = encode_moment(job.grad.square() / 2, torch.uint8, None)
     start = decode_moment(job.exp_avg_sq, job.exp_avg_sq_scale)
     for _ in range(100):
-        reference.step([job], 1.0, None, 0.0)
+        step(reference, [job], 1.0, None, 0.0)
     grown = decode_moment(job.exp_avg_sq, job.exp_avg_sq_scale) - start
     exact = (job.grad.square() - start) * (1 - 0.999**100)
     assert float(grown[job.grad < 1].mean()) == pytest.approx(float(exact[job.grad < 1].mean()), rel=0.05)
@@ -74,7 +74,7 @@ def test_steps_stay_within_adams_bound_where_a_blocks_gradients_span_nine_decade
     for _ in range(50):
         job.grad = sizes * torch.randn(4_096)
         job.weight.zero_()
-        reference.step([job], 1.0, None, 0.0)
+        step(reference, [job], 1.0, None, 0.0)
         assert job.weight.abs().max() < 7.3 * job.settings.lr
 
 
@@ -121,7 +121,7 @@ def test_the_check_at_first_use_ignores_torchs_modes_and_leaves_its_generator_al
 
 
 def step_with(change):
-    return {"step": lambda jobs, *others: reference.step([change(job) for job in jobs], *others)}
+    return {"step": lambda batches, *others: step(reference, [change(*each.jobs()) for each in batches], *others)}
 
 
 def other_random_bits(job):
@@ -133,8 +133,9 @@ def other_random_bits(job):
     [
         ({"norms": lambda tensors: reference.norms(tensors).nan_to_num()}, "norms"),
         ({"norms": lambda tensors: reference.norms([each[:2_048] for each in tensors])}, "norms"),
+        ({"norms": lambda tensors: None}, "no norms"),
         ({"norms": lambda tensors: 1 / 0}, "ZeroDivisionError"),
-        ({"step": lambda jobs, divisor, skip, rate: reference.step(jobs, divisor, None, rate)}, "skipped"),
+        ({"step": lambda batches, divisor, skip, rate: reference.step(batches, divisor, None, rate)}, "skipped"),
         (step_with(clone), "weight"),
         (step_with(lambda job: dataclasses.replace(job, ema=None)), "ema"),
         (step_with(other_random_bits), "8-bit float16 SGD"),

@@ -19,9 +19,11 @@ from jobs import (
     STORAGES,
     assert_identical,
     assert_steps_as_the_reference,
+    batches_of_several,
     channels_last,
     clone,
     make_job,
+    step,
     unaligned,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -68,10 +70,11 @@ class TestResults:
         assert agrees(gpu, device) is None
 
     @pytest.mark.parametrize("offset", [0, 1])
-    def test_norms_of_odd_sizes(self, device, offset):
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_norms_of_odd_sizes(self, device, offset, dtype):
         counts = (1, 33, 4_096, 16_385, 41_003)
-        tensors = [random_values(count + offset, dtype, device)[offset:] for count in counts for dtype in DTYPES]
-        tensors.append(random_values(360, torch.float32, device).view(3, 4, 5, 6).permute(0, 3, 1, 2))
+        tensors = [random_values(count + offset, dtype, device)[offset:] for count in counts]
+        tensors.append(random_values(360, dtype, device).view(3, 4, 5, 6).permute(0, 3, 1, 2))
         torch.testing.assert_close(gpu.norms(tensors), reference.norms(tensors), rtol=1e-12, atol=0)
 
     @pytest.mark.parametrize("dtype", DTYPES)
@@ -90,6 +93,9 @@ class TestResults:
         jobs = [make_job(name, storage, ema=seed % 2 == 0, seed=seed) for seed, name in enumerate(SETTINGS)]
         assert_steps_as_the_reference(gpu, on(device, jobs))
 
+    def test_batches_of_several_jobs(self, device):
+        assert_steps_as_the_reference(gpu, on(device, batches_of_several()))
+
     def test_odd_sizes_and_channels_last(self, device):
         shapes = [(), (31,), (8_193,), (1_024,), (17_001,), (257,)]
         jobs = [make_job("adamw", storage, shape) for shape in shapes for storage in ("float32-32", "bfloat16-8")]
@@ -101,7 +107,7 @@ class TestResults:
         job = clone(make_job("adamw", storage, ema=True), device)
         shifted = unaligned(job)
         bucketed = dataclasses.replace(clone(job, device), grad=unaligned(job).grad)
-        gpu.step([shifted, job, bucketed], 3.0, None, 0.25)
+        step(gpu, [shifted, job, bucketed], 3.0, None, 0.25)
         assert_identical(shifted, job)
         assert_identical(bucketed, job)
 
@@ -119,8 +125,8 @@ class TestResults:
         for storage in ("float32-32", "bfloat16-8"):
             jobs.append(dataclasses.replace(make_job("sgd-dampening-maximize", storage), first_step=True))
         for storage in ("bfloat16-32", "float16-32"):
-            for weight_leads in (False, True):
-                jobs.append(dataclasses.replace(make_job("adamw", storage), weight_leads=weight_leads))
+            for model_write_wins in (False, True):
+                jobs.append(dataclasses.replace(make_job("adamw", storage), model_write_wins=model_write_wins))
                 jobs[-1].weight[::3] = 0.5
         for storage, dtype in (("bfloat16-32", torch.float32), ("float32-32", torch.float16)):
             jobs.append(make_job("adamw", storage))
@@ -149,7 +155,7 @@ class TestResults:
         for job in jobs:
             job.grad[5] = math.nan
         before = on(device, jobs)
-        gpu.step(jobs, math.nan, torch.tensor(True, device=device), 0.25)
+        step(gpu, jobs, math.nan, torch.tensor(True, device=device), 0.25)
         for job, expected in zip(jobs, before, strict=True):
             assert_identical(job, expected)
 
@@ -168,8 +174,8 @@ class TestResults:
                 0,
             )  # Ties.
         got = clone(job, device)
-        gpu.step([got], 1.0, None, 0.0)
-        reference.step([job], 1.0, None, 0.0)
+        step(gpu, [got], 1.0, None, 0.0)
+        step(reference, [job], 1.0, None, 0.0)
         assert_identical(got, job)
 
     def test_8_bit_moments_that_are_zero_or_span_many_decades(self, device):
@@ -187,8 +193,8 @@ def test_nothing_waits_for_the_gpu_on_a_side_stream():
     jobs, expected = (on("cuda", [make_job("adamw", storage) for storage in STORAGES]) for _ in range(2))
 
     def update(jobs):
-        norm = gpu.norms([job.grad for job in jobs])[-1]
-        gpu.step(jobs, norm, ~norm.isfinite(), 0.0)
+        norm = gpu.norms([job.grad.float() for job in jobs])[-1]
+        step(gpu, jobs, norm, ~norm.isfinite(), 0.0)
 
     for _ in range(20):
         update(expected)
@@ -210,7 +216,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
         pytest.skip("needs 15 GB on the GPU")
     weight, grad = torch.zeros(count, device="cuda"), torch.ones(count, dtype=torch.bfloat16, device="cuda")
     assert gpu.norms([grad]).tolist() == pytest.approx([math.sqrt(count)] * 2, rel=1e-12)
-    gpu.step([Job(Settings(adam=False, lr=1.0, beta1=0.0), weight, grad)], 1.0, None, 0.0)
+    step(gpu, [Job(Settings(adam=False, lr=1.0, beta1=0.0), weight, grad)], 1.0, None, 0.0)
     assert weight.min() == weight.max() == -1
 
 
@@ -251,8 +257,8 @@ def test_they_compile_to_vector_loads_and_stores(compile_for, target):
         make_job("sgd-nesterov-decay", "float16-8"),
         make_job("sgd", "float16-32"),
     ]
-    gpu.norms([job.grad for job in jobs])
-    gpu.step(jobs, 1.0, None, 0.0)
+    gpu.norms([jobs[0].grad])
+    step(gpu, jobs, 1.0, None, 0.0)
 
     binary, text = ("cubin", "ptx") if target[0] == "cuda" else ("hsaco", "amdgcn")
     assert all(kernel.asm[binary] for kernel in launched)
@@ -261,7 +267,7 @@ def test_they_compile_to_vector_loads_and_stores(compile_for, target):
     if target[0] == "hip":
         assert "global_load_dwordx4" in squares and "global_store_dwordx2" in steps[0]
         return
-    assert squares.count("ld.global.v4") == 8  # A thread reads 16 elements of float32, or of either half type.
+    assert squares.count("ld.global.v4") == 4  # A thread reads 16 elements.
     # One for each tensor of 16 or 32 bits. Four 8-bit elements make one plain word.
     assert [len(re.findall(r"ld\.global\.v[24]", step)) for step in steps] == [4, 7, 2, 2, 3]
     assert [len(re.findall(r"st\.global\.v[24]", step)) for step in steps] == [3, 6, 1, 1, 2]
@@ -287,7 +293,7 @@ def test_the_same_few_launches_serve_any_tensors_and_settings(compile_for):
             job.settings.lr = lr
         with Operators() as operators:
             gpu.norms([job.grad for job in jobs])
-            gpu.step(jobs, divisor, skip, 1 / count)
+            step(gpu, jobs, divisor, skip, 1 / count)
         assert operators.seen == [torch.ops.aten.empty.memory_format] * 3  # A GPU adds the copies of two tables.
         updates.append([kernel.hash for kernel in launched])
         launched.clear()

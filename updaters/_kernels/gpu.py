@@ -5,16 +5,18 @@ Nothing here waits for the device. Triton is imported at the first launch.
 
 import ctypes
 import importlib.util
-import math
 import os
-import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from .job import DTYPES, Job, Settings
+from .job import DTYPES, Batch
+from .table import ROW, norm_columns, step_rows, words
 
 # A compiler may fuse different multiplies and adds in a kernel's aligned and unaligned loops. Results would then
 # depend on addresses, and a resumed run could differ in its last bits.
@@ -35,125 +37,64 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor:
+def norms(tensors: Sequence[Tensor]) -> Tensor | None:
     from . import triton_kernels as kernels
 
-    rows, programs = [], 0
-    for tensor in tensors:
-        count = tensor.numel()
-        rows += [programs, count, tensor.data_ptr(), DTYPES.index(tensor.dtype)]
-        programs += min(-(-count // kernels.NORM_CHUNK), kernels.MAX_NORM_PROGRAMS)
-    rows += [programs, 0, 0, 0]  # This row tells where the last tensor's programs end.
-
-    device = tensors[0].device
+    if (columns := norm_columns(tensors)) is None:
+        return None
+    sizes, addresses = columns
+    starts = _first_programs(tuple(sizes), kernels.NORM_CHUNK, kernels.MAX_NORM_PROGRAMS)
+    rows, programs, device = len(sizes), starts[-1], tensors[0].device
     with torch.cuda.device_of(tensors[0]):
-        table = _upload(struct.pack(f"{len(rows)}q", *rows), device, spare_words=programs)
-        result = torch.empty(len(tensors) + 1, dtype=torch.float64, device=device)
-        kernels.sum_squares[(programs,)](table, len(tensors), **_OPTIONS)
-        kernels.finish_norms[(len(tensors) + 1,)](table, len(tensors), result, **_OPTIONS)
+        table = _upload(starts + words(sizes + addresses), device, spare_words=programs)
+        result = torch.empty(rows + 1, dtype=torch.float64, device=device)
+        kernels.sum_squares[(programs,)](table, rows, DTYPES.index(tensors[0].dtype), **_OPTIONS)
+        kernels.finish_norms[(rows + 1,)](table, rows, result, **_OPTIONS)
     return result
 
 
-def step(jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
+def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
     from . import triton_kernels as kernels
 
-    if not jobs:
+    if not batches:
         return
-    groups = {job.settings for job in jobs}
-    # A converted rate must stay alive until the launch, since the table has only its address.
-    rates = {group: group.lr.float() if isinstance(group.lr, Tensor) else group.lr for group in groups}
-    settings = {group: _settings_columns(group, rates[group], divisor, skip, ema_rate) for group in groups}
+    rates = []  # A converted rate must stay alive until the launch, since the table has only its address.
+    variants: dict[tuple[int, ...], array] = defaultdict(lambda: array("q"))
+    for batch in batches:
+        lr = batch.settings.lr
+        rates.append(lr.float() if isinstance(lr, Tensor) else lr)
+        variants[_variant(batch)] += step_rows(batch, rates[-1], divisor, skip, ema_rate)
 
-    variants = defaultdict(list)
-    for job in jobs:
-        variants[_variant(job)].append(job)
-    rows: list[bytes] = []
-    launches = []
-    for variant, members in variants.items():
-        first_row, programs = len(rows), 0
-        for job in members:
-            rows.append(_job_columns(job, programs) + settings[job.settings])
-            programs += -(-job.weight.numel() // kernels.STEP_CHUNK.value)
-        launches.append((programs, first_row, len(members), variant))
+    all_rows, launches = array("q"), []
+    for variant, rows in variants.items():
+        starts = _first_programs(tuple(rows[1::ROW]), kernels.STEP_CHUNK.value)
+        rows[::ROW] = starts[:-1]
+        launches.append((starts[-1], len(all_rows) // ROW, len(rows) // ROW, variant))
+        all_rows += rows
 
-    with torch.cuda.device_of(jobs[0].weight):
-        table = _upload(b"".join(rows), jobs[0].weight.device)
-        kernels.prepare_step[(len(jobs),)](table, **_ONE_WARP)
+    weight = batches[0].tensors["weight"][0]
+    with torch.cuda.device_of(weight):
+        table = _upload(all_rows, weight.device)
+        kernels.prepare_step[(len(all_rows) // ROW,)](table, **_ONE_WARP)
         for programs, first_row, row_count, variant in launches:
             kernels.step[(programs,)](table, first_row, row_count, *variant, **_OPTIONS)
 
 
-def _variant(job: Job) -> tuple[int | bool, ...]:
+def _variant(batch: Batch) -> tuple[int, ...]:
     """What the step kernel is compiled for, in the order of its arguments. All other options are in the table."""
-    return (
-        DTYPES.index(job.weight.dtype),
-        DTYPES.index(job.grad.dtype),
-        job.settings.adam,
-        job.exp_avg is not None,
-        job.exp_avg_scale is not None,
-        job.max_exp_avg_sq is not None,
-        job.extra_bits is not None,
-        job.ema is not None,
-    )
+    tensors = batch.tensors
+    optional = ("exp_avg_sq", "exp_avg", "exp_avg_scale", "max_exp_avg_sq", "extra_bits", "ema")
+    dtypes = DTYPES.index(tensors["weight"][0].dtype), DTYPES.index(tensors["grad"][0].dtype)
+    return *dtypes, *map(tensors.__contains__, optional)
 
 
-def _job_columns(job: Job, first_program: int) -> bytes:
-    """The start of a row. `triton_kernels` names the columns."""
-    vectors = (
-        job.weight,
-        job.grad,
-        job.exp_avg,
-        job.exp_avg_sq,
-        job.max_exp_avg_sq,
-        job.master,
-        job.extra_bits,
-        job.ema,
-    )
-    addresses = [_address(tensor) for tensor in vectors]
-    return struct.pack(
-        "16q",
-        first_program,
-        job.weight.numel(),
-        *addresses,
-        _address(job.exp_avg_scale),
-        _address(job.exp_avg_sq_scale),
-        _address(job.step),
-        math.gcd(*addresses) % 16 == 0,
-        job.first_step,
-        job.weight_leads,
-    )
+@lru_cache(maxsize=16)
+def _first_programs(sizes: tuple[int, ...], chunk: int, most: int = 2**31) -> array:
+    """The number of each tensor's first program, and last the number of programs."""
+    return words(list(accumulate((min(-(-size // chunk), most) for size in sizes), initial=0)))
 
 
-def _settings_columns(
-    settings: Settings, lr: float | Tensor, divisor: float | Tensor, skip: Tensor | None, ema_rate: float
-) -> bytes:
-    """The rest of a row, which ends with room for what `prepare_step` computes."""
-    return struct.pack(
-        "5q11d40x",
-        _address(lr),
-        _address(divisor),
-        _address(skip),
-        settings.maximize,
-        settings.nesterov,
-        0.0 if isinstance(lr, Tensor) else lr,
-        0.0 if isinstance(divisor, Tensor) else divisor,
-        settings.beta1,
-        settings.beta2,
-        1 - (settings.beta1 if settings.adam else settings.dampening),
-        1 - settings.beta2,
-        settings.eps,
-        0.0 if settings.decoupled else settings.weight_decay,
-        settings.weight_decay if settings.decoupled else 0.0,
-        1 / settings.ratio_bound,
-        ema_rate,
-    )
-
-
-def _address(value: float | Tensor | None) -> int:
-    return value.data_ptr() if isinstance(value, Tensor) else 0
-
-
-def _upload(rows: bytes, device: torch.device, spare_words: int = 0) -> Tensor:
+def _upload(rows: array, device: torch.device, spare_words: int = 0) -> Tensor:
     """The rows as int64 words on `device`, followed by uninitialized ones.
 
     A copy from pinned memory does not wait. The source is new each time, and torch's allocator hands it out again
@@ -162,6 +103,6 @@ def _upload(rows: bytes, device: torch.device, spare_words: int = 0) -> Tensor:
     on_gpu = device.type == "cuda"
     if on_gpu and torch.cuda.is_current_stream_capturing():  # A replay would copy from memory that has been freed.
         raise RuntimeError("The Triton kernels cannot be captured in a CUDA graph. Update outside of the graph.")
-    source = torch.empty(len(rows) // 8 + spare_words, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-    ctypes.memmove(source.data_ptr(), rows, len(rows))
+    source = torch.empty(len(rows) + spare_words, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+    ctypes.memmove(source.data_ptr(), rows.buffer_info()[0], 8 * len(rows))
     return source.to(device, non_blocking=True)

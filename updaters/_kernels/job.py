@@ -1,7 +1,7 @@
-"""One tensor's step, as the reference, the CPU kernel and the Triton kernels all read it."""
+"""What the kernels are given: a `Job` is one tensor's step, and a `Batch` is many jobs that are alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Protocol
 
@@ -67,7 +67,7 @@ class Job:
     """A float32 average, which moves toward the new precise weight."""
     first_step: bool = False
     """SGD's momentum buffer is new, and becomes the gradient itself."""
-    weight_leads: bool = False
+    model_write_wins: bool = False
     """Where the master no longer rounds to the weight, someone wrote to the weight, and that value counts."""
 
     def fits(self) -> bool:
@@ -113,16 +113,52 @@ class Job:
 TENSOR_FIELDS = tuple(field.name for field in fields(Job) if field.type in (Tensor, Tensor | None))
 
 
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Jobs with the same settings, flags, device and dtypes, as one list for each kind of tensor.
+
+    A kernel's table can be filled from these lists a column at a time, which costs far less Python than a row does.
+    """
+
+    settings: Settings
+    tensors: dict[str, list[Tensor]]
+    """By the name of the field of `Job`. A field that is None in these jobs is left out."""
+    addresses: dict[str, list[int]]
+    """The `data_ptr()` of each of those tensors, as read in this update."""
+    sizes: list[int]
+    """The number of elements of each weight."""
+    first_step: bool = False
+    model_write_wins: bool = False
+
+    @classmethod
+    def of(cls, *jobs: Job) -> "Batch":
+        first = jobs[0]
+        names = [name for name in TENSOR_FIELDS if getattr(first, name) is not None]
+        tensors = {name: [getattr(job, name) for job in jobs] for name in names}
+        sizes = [job.weight.numel() for job in jobs]
+        return cls(first.settings, tensors, addresses_of(tensors), sizes, first.first_step, first.model_write_wins)
+
+    def jobs(self) -> Iterator[Job]:
+        for row in zip(*self.tensors.values(), strict=True):
+            tensors = dict(zip(self.tensors, row, strict=True))
+            yield Job(self.settings, **tensors, first_step=self.first_step, model_write_wins=self.model_write_wins)
+
+
+def addresses_of(tensors: dict[str, list[Tensor]]) -> dict[str, list[int]]:
+    return {name: list(map(Tensor.data_ptr, column)) for name, column in tensors.items()}
+
+
 class Kernels(Protocol):
     """One formulation of the two passes. All tensors of a call are on one device, and none is empty."""
 
-    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
+    def norms(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """The 2-norm of each tensor, and last that of all together, in float64.
 
-        The tensors are dense and of `DTYPES`. A norm is finite exactly when all of its elements are.
+        The tensors are plain and strided, and share one of `DTYPES`. A norm is finite exactly when all of its elements
+        are. The answer is None if some tensor has gaps or no memory.
         """
 
-    def step(self, jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
+    def step(self, batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
         """Step with the gradients over `divisor`, or change nothing at all if the 0-dim bool `skip` is true.
 
         A tensor `divisor` is 0-dim and float64, and may lie beyond float32's range. Each `ema` moves by `ema_rate`
@@ -135,14 +171,10 @@ def is_dense(tensor: Tensor) -> bool:
     return _is_plain(tensor) and fills_memory(tensor)
 
 
-def are_dense(tensors: Sequence[Tensor]) -> bool:
-    """The same for many strided tensors. For the usual ones, the loops run in C."""
-    usual = set(map(type, tensors)) <= PLAIN and all(map(Tensor.is_contiguous, tensors))
-    return have_memory(tensors) and not any(map(Tensor.is_neg, tensors)) if usual else all(map(is_dense, tensors))
-
-
-def have_memory(tensors: Sequence[Tensor]) -> bool:
-    return min(map(Tensor.data_ptr, tensors), default=0) > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
+def have_memory(tensors: Sequence[Tensor], addresses: Sequence[int] = ()) -> bool:
+    """`addresses` are the tensors' `data_ptr()`, if the caller has them already."""
+    lowest = min(addresses or map(Tensor.data_ptr, tensors), default=0)
+    return lowest > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
 
 
 def fills_memory(tensor: Tensor) -> bool:

@@ -11,30 +11,34 @@ from .job import Kernels
 from .verify import agrees
 
 
-class Found(NamedTuple):
+class KernelLookup(NamedTuple):
     kernels: Kernels | None
     reason: str = ""
     """Why there are none."""
     broken: bool = False
     """Whether they are there, but wrong."""
+    slower: bool = False
+    """Whether torch's fused step is faster than they are."""
 
 
 @cache
-def native_kernels(device: torch.device) -> Found:
+def native_kernels(device: torch.device) -> KernelLookup:
     if device.type != "cpu":
-        return Found(None, f"the native kernel runs on the CPU, and the model is on {device}")
+        return KernelLookup(None, f"the native kernel runs on the CPU, and the model is on {device}")
     if not native.load():
-        return Found(None, "the package was installed without a C compiler, so it has no native kernel")
+        return KernelLookup(None, "the package was installed without a C compiler, so it has no native kernel")
     return _verified(native, device)
 
 
 @cache
-def triton_kernels(device: torch.device) -> Found:
+def triton_kernels(device: torch.device) -> KernelLookup:
     reason = gpu.unavailable(device)
-    return Found(None, reason) if reason else _verified(gpu, device)
+    return KernelLookup(None, reason) if reason else _verified(gpu, device)
 
 
-def _verified(kernels: Kernels, device: torch.device) -> Found:
+def _verified(kernels: Kernels, device: torch.device) -> KernelLookup:
     with _disable_current_modes(), torch.inference_mode(False):
         difference = agrees(kernels, device)
-    return Found(None, f"they failed their check. {difference.rstrip('.')}", True) if difference else Found(kernels)
+    if difference:
+        return KernelLookup(None, f"they failed their check. {difference.rstrip('.')}", broken=True)
+    return KernelLookup(kernels)

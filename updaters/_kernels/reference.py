@@ -1,13 +1,14 @@
 """The two passes in torch operators: what the kernels must equal, and the fallback for 8-bit state."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from .._base.tensors import merged
-from .eight_bit import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
-from .job import BLOCK, Job, flat
+from .formats import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
+from .job import BLOCK, Batch, Job, flat
 
 # A tensor is stepped in pieces of this length, which bounds the memory of the temporaries.
 _PIECE = 2**18
@@ -18,8 +19,8 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([each, torch.linalg.vector_norm(each, dim=0, keepdim=True)])
 
 
-def step(jobs: Sequence[Job], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
-    for job in jobs:
+def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
+    for job in chain.from_iterable(map(Batch.jobs, batches)):
         if job.step is not None:
             job.step.add_(1 if skip is None else ~skip)
         for start in range(0, job.weight.numel(), _PIECE):
@@ -32,7 +33,7 @@ def _step_piece(job: Job, piece: "_Piece", divisor: float | Tensor, ema_rate: fl
     bits = random_bits(job.step, piece.start, len(half)) if eight_bit and job.step is not None else None
     if job.master is not None:
         weight = piece.of(job.master)
-        weight = merged(half, weight) if job.weight_leads else weight
+        weight = merged(half, weight) if job.model_write_wins else weight
     else:
         weight = half if job.extra_bits is None else decode_weight(half, piece.of(job.extra_bits))
 

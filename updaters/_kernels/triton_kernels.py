@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""The Triton kernels, which `gpu` launches. They compute what `reference` and `eight_bit` do.
+"""The Triton kernels, which `gpu` launches. They compute what `reference` and `formats` do.
 
 Each reads a table of 8-byte words with a row for each tensor, so one launch serves any number of tensors.
 A half value travels as its int16 bits, and bfloat16 is rounded with integer operators, because Triton's interpreter
@@ -25,43 +25,37 @@ BLOCK = tl.constexpr(job.BLOCK)
 FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(3))  # The places in `job.DTYPES`.
 REBIAS = tl.constexpr(112 << 23)
 
-# The columns of the norms' table. After its rows comes a float64 partial sum for each program.
-FIRST_PROGRAM, COUNT, DATA, DTYPE, NORM_ROW = map(tl.constexpr, range(5))
-
-# The columns of the step's table, after FIRST_PROGRAM and COUNT. An address is 0 where there is no such tensor.
+# The columns of `table.step_rows`. An address is 0 where there is no such tensor.
 (
-    # A job's addresses and flags.
-    WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MASTER, EXTRA_BITS, EMA, EXP_AVG_SCALE, EXP_AVG_SQ_SCALE, STEP,
-    ALIGNED, FIRST_STEP, WEIGHT_LEADS,
-    # The addresses, flags and float64 numbers of its settings.
-    LR_TENSOR, DIVISOR_TENSOR, SKIP, MAXIMIZE, NESTEROV,
+    FIRST_PROGRAM, COUNT,
+    WEIGHT, GRAD, STEP, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MASTER, EXTRA_BITS, EXP_AVG_SCALE, EXP_AVG_SQ_SCALE, EMA,
+    WEIGHT_DTYPE, GRAD_DTYPE, FIRST_STEP, MODEL_WRITE_WINS, MAXIMIZE, NESTEROV, LR_TENSOR, DIVISOR_TENSOR, SKIP,
+    # These are float64.
     LR, DIVISOR, BETA1, BETA2, GAIN1, GAIN2, EPS, L2_DECAY, DECOUPLED_DECAY, MIN_SPREAD, EMA_RATE,
-    # What `prepare_step` computes.
-    GRAD_ROOT, SHRINK, STEP_SIZE, SPREAD_CORRECTION, SEED,
+    # `prepare_step` computes these.
+    GRAD_ROOT, SHRINK, STEP_SIZE, SPREAD_CORRECTION, SEED, ALIGNED,
     STEP_ROW,
-) = map(tl.constexpr, range(2, 38))  # fmt: skip
+) = map(tl.constexpr, range(40))  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
-def sum_squares(table, rows):
-    """One partial sum for each program. Squares are float64, in which those of all finite float32 values fit."""
-    row = _find_row(table, rows, NORM_ROW)
-    first, count, dtype = tl.load(row + FIRST_PROGRAM), tl.load(row + COUNT), tl.load(row + DTYPE)
-    start = (tl.program_id(0) - first) * NORM_TILE
-    stride = (tl.load(row + NORM_ROW + FIRST_PROGRAM) - first) * NORM_TILE
-    whole = tl.where(tl.load(row + DATA) % 16 == 0, count - count % NORM_TILE, 0)
+def sum_squares(table, rows, dtype: tl.constexpr):
+    """One partial sum for each program. Squares are float64, in which those of all finite float32 values fit.
 
-    sums = tl.zeros([NORM_TILE], tl.float64)
-    for candidate in tl.static_range(3):
-        if dtype == candidate:
-            sums, rest = _add_squares(sums, row, start, whole, stride, candidate, True)
-            sums, rest = _add_squares(sums, row, rest, count, stride, candidate, False)
+    The table lists each tensor's first program and the number of programs, then the sizes, and then the addresses.
+    """
+    entry = _find_row(table, rows, 1)
+    first, count, address = tl.load(entry), tl.load(entry + rows + 1), entry + 2 * rows + 1
+    start, stride = (tl.program_id(0) - first) * NORM_TILE, (tl.load(entry + 1) - first) * NORM_TILE
+    whole = tl.where(tl.load(address) % 16 == 0, count - count % NORM_TILE, 0)
+    sums, rest = _add_squares(tl.zeros([NORM_TILE], tl.float64), address, start, whole, stride, dtype, True)
+    sums, rest = _add_squares(sums, address, rest, count, stride, dtype, False)
     tl.store(_partial_sums(table, rows) + tl.program_id(0), tl.sum(sums))
 
 
 @triton.jit
-def _add_squares(sums, row, start, end, stride, dtype: tl.constexpr, whole: tl.constexpr):
-    data = _float_vector(row, DATA, dtype, whole)
+def _add_squares(sums, address, start, end, stride, dtype: tl.constexpr, whole: tl.constexpr):
+    data = _float_vector(address, 0, dtype, whole)
     while start < end:
         places = tl.multiple_of(start, NORM_TILE) + tl.arange(0, NORM_TILE)
         values = _widen(_load(data + places, places < end, whole), dtype).to(tl.float64)
@@ -74,8 +68,7 @@ def _add_squares(sums, row, start, end, stride, dtype: tl.constexpr, whole: tl.c
 def finish_norms(table, rows, norms):
     """Each program adds one tensor's partial sums in a fixed order, and the last program adds them all."""
     index = tl.program_id(0)
-    start = tl.load(table + tl.where(index < rows, index, 0) * NORM_ROW + FIRST_PROGRAM)
-    end = tl.load(table + tl.minimum(index + 1, rows) * NORM_ROW + FIRST_PROGRAM)
+    start, end = tl.load(table + tl.where(index < rows, index, 0)), tl.load(table + tl.minimum(index + 1, rows))
     sums = tl.zeros([NORM_TILE], tl.float64)
     while start < end:
         places = start + tl.arange(0, NORM_TILE)
@@ -86,7 +79,7 @@ def finish_norms(table, rows, norms):
 
 @triton.jit
 def _partial_sums(table, rows):
-    return (table + (rows + 1) * NORM_ROW).to(tl.pointer_type(tl.float64))
+    return (table + 3 * rows + 1).to(tl.pointer_type(tl.float64))
 
 
 @triton.jit
@@ -121,6 +114,11 @@ def prepare_step(table):
                 lr /= 1 - _power(tl.load(numbers + BETA1), steps)
                 tl.store(numbers + SPREAD_CORRECTION, 1 / tl.sqrt(1 - _power(tl.load(numbers + BETA2), steps)))
         tl.store(numbers + STEP_SIZE, lr)
+
+        addresses = tl.load(row + WEIGHT) | tl.load(row + GRAD) | tl.load(row + EMA)
+        for column in tl.static_range(EXP_AVG, EXP_AVG_SCALE):
+            addresses |= tl.load(row + column)
+        tl.store(row + ALIGNED, (addresses % 16 == 0).to(tl.int64))
 
 
 @triton.jit
@@ -172,7 +170,7 @@ def _step_tiles(
     peaks, emas = _vector(row, MAX_EXP_AVG_SQ, tl.float32, whole), _vector(row, EMA, tl.float32, whole)
     masters, extra_bits = _vector(row, MASTER, tl.float32, whole), _vector(row, EXTRA_BITS, tl.int8, whole)
 
-    first_step, weight_leads = tl.load(row + FIRST_STEP) != 0, tl.load(row + WEIGHT_LEADS) != 0
+    first_step, model_write_wins = tl.load(row + FIRST_STEP) != 0, tl.load(row + MODEL_WRITE_WINS) != 0
     nesterov, seed = tl.load(row + NESTEROV) != 0, tl.load(row + SEED).to(tl.uint32)
     root = _number(row, GRAD_ROOT)  # Applied twice, because the whole factor can lie below float32's range.
     signed_root = tl.where(tl.load(row + MAXIMIZE) != 0, -root, root)
@@ -192,7 +190,7 @@ def _step_tiles(
         if has_master:
             master = _load(masters + places, inside, whole)
             rewritten = _widen(_narrow(master, weight_dtype), weight_dtype) != weight
-            weight = tl.where(weight_leads & rewritten, weight, master)
+            weight = tl.where(model_write_wins & rewritten, weight, master)
         if has_extra_bits:
             weight = _decode_weight(stored, _load(extra_bits + places, inside, whole), weight_dtype)
         if momentum:
@@ -255,7 +253,7 @@ def _find_row(table, rows, width: tl.constexpr):
     """The row of this program's tensor, by binary search."""
     while rows > 1:
         half = rows // 2
-        table += tl.where(tl.load(table + half * width + FIRST_PROGRAM) <= tl.program_id(0), half * width, 0)
+        table += tl.where(tl.load(table + half * width) <= tl.program_id(0), half * width, 0)
         rows -= half
     return table
 
@@ -322,7 +320,7 @@ def _from_bits(words):
     return words.to(tl.float32, bitcast=True)
 
 
-# The 8-bit formats, which `eight_bit` explains.
+# The 8-bit formats, which `formats` explains.
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 from . import reference
-from .eight_bit import decode_weight, encode_moment, encode_weight
-from .job import Job, Kernels, Settings
+from .formats import decode_weight, encode_moment, encode_weight
+from .job import Batch, Job, Kernels, Settings
 
 _CPU = torch.device("cpu")
 # Long enough for a kernel's full blocks, with a tail that is no whole block.
@@ -26,9 +26,12 @@ def agrees(kernels: Kernels, device: torch.device) -> str | None:
 
 def _compare_norms(kernels: Kernels, device: torch.device) -> str | None:
     values = torch.linspace(-3, 2, _LENGTH, dtype=float32, device=_CPU)
-    finite = [values, values.bfloat16(), values.half(), values * 1e37]
-    for tensors in (finite, [values, values * 2e38, values.sqrt()]):
-        got, expected = kernels.norms([each.to(device) for each in tensors]).cpu(), reference.norms(tensors)
+    finite = [values, values * 1e37], [values.bfloat16()], [values.half()]
+    for tensors in (*finite, [values, values * 2e38, values.sqrt()]):
+        got, expected = kernels.norms([each.to(device) for each in tensors]), reference.norms(tensors)
+        if got is None:
+            return "The kernels gave no norms for dense tensors."
+        got = got.cpu()
         if not torch.where(expected.isfinite(), got.isclose(expected, rtol=1e-5), ~got.isfinite()).all():
             return f"The kernels gave the norms {got.tolist()}, and the reference {expected.tolist()}."
     return None
@@ -48,9 +51,9 @@ def _compare_steps(kernels: Kernels, device: torch.device) -> str | None:
     jobs = [copy_job(job, device) for job in cases.values()]
     divisor = torch.full((), 3.0, dtype=torch.float64, device=device)
     for skip in (True, False):
-        kernels.step(jobs, divisor, torch.full((), skip, device=device), 0.25)
+        kernels.step(list(map(Batch.of, jobs)), divisor, torch.full((), skip, device=device), 0.25)
         if not skip:
-            reference.step(list(cases.values()), 3.0, None, 0.25)
+            reference.step(list(map(Batch.of, cases.values())), 3.0, None, 0.25)
         for (name, expected), got in zip(cases.items(), jobs, strict=True):
             if field := differing_field(copy_job(got, _CPU), expected):
                 return f"After a {'skipped ' * skip}step of {name}, the kernels' {field} was not the reference's."

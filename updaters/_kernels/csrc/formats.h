@@ -1,4 +1,4 @@
-/* Each way of storing numbers, to and from float32. eight_bit.py defines the 8-bit ones.
+/* Each way of storing numbers, to and from float32. formats.py defines the 8-bit ones.
 
    The loops have no branches that a compiler cannot turn into selects, so they vectorise. */
 

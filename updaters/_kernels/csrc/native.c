@@ -16,25 +16,20 @@
 
 enum { CHUNK = 131072, WORTH_THREADS = 32768, STREAMS = 4, LANES = 16 };
 
-/* native.py packs these three, field by field. */
+/* A row of table.py. An address is NULL where there is no such tensor. */
 typedef struct {
-    int64_t count, dtype;
-    const void *data;
-} Array;
-
-typedef struct {
-    double lr, beta1, beta2, eps, weight_decay, dampening, ratio_bound;
-    int64_t adam, decoupled, maximize, nesterov;
-} Settings;
-
-typedef struct {
-    Array grad;
-    void *weight, *exp_avg, *exp_avg_sq;
-    float *step, *max_exp_avg_sq, *master, *ema;
+    int64_t first_chunk, count;
+    void *weight;
+    const void *grad;
+    float *step;
+    void *exp_avg, *exp_avg_sq;
+    float *max_exp_avg_sq, *master;
     int8_t *extra_bits;
     uint16_t *exp_avg_scale, *exp_avg_sq_scale;
-    int64_t dtype, first_step, weight_leads;
-    Settings settings;
+    float *ema;
+    int64_t dtype, grad_dtype, first_step, model_write_wins, maximize, nesterov, scalars_on_gpu[3];
+    double lr, divisor, beta1, beta2, gain1, gain2, eps, l2_decay, decoupled_decay, min_spread, ema_rate;
+    int64_t spare[6];
 } Job;
 
 /* ---- The norm */
@@ -58,10 +53,10 @@ INLINE double sum_squares(const void *data, int dtype, int count) {
     return sum;
 }
 
-INLINE double norm_chunk(const Array *array, int64_t start, int count) {
-    if (array->dtype == FLOAT32) return sum_squares((const float *)array->data + start, FLOAT32, count);
-    const uint16_t *halves = (const uint16_t *)array->data + start;
-    return array->dtype == BFLOAT16 ? sum_squares(halves, BFLOAT16, count) : sum_squares(halves, FLOAT16, count);
+INLINE double norm_chunk(const void *data, int dtype, int64_t start, int count) {
+    if (dtype == FLOAT32) return sum_squares((const float *)data + start, FLOAT32, count);
+    const uint16_t *halves = (const uint16_t *)data + start;
+    return dtype == BFLOAT16 ? sum_squares(halves, BFLOAT16, count) : sum_squares(halves, FLOAT16, count);
 }
 
 /* ---- The step */
@@ -69,29 +64,28 @@ INLINE double norm_chunk(const Array *array, int64_t start, int count) {
 /* What is the same for all elements of a job. It is worked out in float64. */
 typedef struct {
     float unscale[2]; /* Two factors, because their product can lie beyond float32's range. */
-    float shrink, decay, lr, beta1, beta2, share1, share2, correction2, eps, inverse_bound, ema_rate;
+    float shrink, decay, lr, beta1, beta2, gain1, gain2, correction2, eps, min_spread, ema_rate;
     uint32_t seed;
 } Factors;
 
-static Factors factors_of(const Job *job, double divisor, double ema_rate) {
-    const Settings *s = &job->settings;
+static Factors factors_of(const Job *job) {
     double step = job->step ? *job->step : 0;
     int exponent = 0;
-    if (isfinite(divisor)) frexp(divisor, &exponent);
+    if (isfinite(job->divisor)) frexp(job->divisor, &exponent);
     double power_of_two = ldexp(1, -exponent / 2);
     return (Factors){
-        .unscale = {(s->maximize ? -1 : 1) / divisor / power_of_two, power_of_two},
-        .shrink = s->decoupled ? 1 - s->lr * s->weight_decay : 1,
-        .decay = s->decoupled ? 0 : s->weight_decay,
-        .lr = s->adam ? s->lr / (1 - pow(s->beta1, step)) : s->lr,
-        .beta1 = s->beta1,
-        .beta2 = s->beta2,
-        .share1 = 1 - (s->adam ? s->beta1 : s->dampening),
-        .share2 = 1 - s->beta2,
-        .correction2 = s->adam ? 1 / sqrt(1 - pow(s->beta2, step)) : 1,
-        .eps = s->eps,
-        .inverse_bound = 1 / s->ratio_bound,
-        .ema_rate = ema_rate,
+        .unscale = {(job->maximize ? -1 : 1) / job->divisor / power_of_two, power_of_two},
+        .shrink = 1 - job->lr * job->decoupled_decay,
+        .decay = job->l2_decay,
+        .lr = job->exp_avg_sq ? job->lr / (1 - pow(job->beta1, step)) : job->lr,
+        .beta1 = job->beta1,
+        .beta2 = job->beta2,
+        .gain1 = job->gain1,
+        .gain2 = job->gain2,
+        .correction2 = job->exp_avg_sq ? 1 / sqrt(1 - pow(job->beta2, step)) : 1,
+        .eps = job->eps,
+        .min_spread = job->min_spread,
+        .ema_rate = job->ema_rate,
         .seed = mix((uint32_t)(int64_t)step),
     };
 }
@@ -113,10 +107,10 @@ INLINE void adam(float *restrict weight, const float *restrict grad, float *rest
                  float *restrict peak, int amsgrad, int bounded, Factors f, int count) {
     EACH(i, count) {
         float g = gradient(grad[i], weight[i], f);
-        float m = mean[i] = interpolate(mean[i], g, f.share1);
-        float v = square[i] = f.beta2 * square[i] + f.share2 * g * g;
+        float m = mean[i] = interpolate(mean[i], g, f.gain1);
+        float v = square[i] = f.beta2 * square[i] + f.gain2 * g * g;
         if (amsgrad) v = peak[i] = larger(peak[i], v);
-        float spread = bounded ? larger(fabsf(m) * f.inverse_bound, sqrtf(v)) : sqrtf(v);
+        float spread = bounded ? larger(fabsf(m) * f.min_spread, sqrtf(v)) : sqrtf(v);
         weight[i] = weight[i] * f.shrink - f.lr * (m / (spread * f.correction2 + f.eps));
     }
 }
@@ -125,7 +119,7 @@ INLINE void sgd(float *restrict weight, const float *restrict grad, float *restr
                 Factors f, int count) {
     EACH(i, count) {
         float g = gradient(grad[i], weight[i], f);
-        float m = momentum[i] = is_new ? g : f.beta1 * momentum[i] + f.share1 * g;
+        float m = momentum[i] = is_new ? g : f.beta1 * momentum[i] + f.gain1 * g;
         weight[i] = weight[i] * f.shrink - f.lr * (nesterov ? g + f.beta1 * m : m);
     }
 }
@@ -133,7 +127,7 @@ INLINE void sgd(float *restrict weight, const float *restrict grad, float *restr
 INLINE void read_half_weight(float *restrict weight, const Job *job, int64_t at, int dtype, int count) {
     const uint16_t *restrict halves = (uint16_t *)job->weight + at;
     if (job->extra_bits) decode_weights(weight, halves, job->extra_bits + at, dtype, count);
-    else if (job->weight_leads) EACH(i, count) {
+    else if (job->model_write_wins) EACH(i, count) {
         float written = from_half(halves[i], dtype);
         weight[i] = from_half(to_half(weight[i], dtype), dtype) == written ? weight[i] : written;
     }
@@ -150,14 +144,14 @@ INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
     /* What is stored in float32 is stepped in place, and all else in these buffers. */
     _Alignas(64) float grads[TILE], weights[TILE], means[TILE], squares[TILE];
     _Alignas(64) uint32_t random[TILE];
-    int narrow = job->exp_avg_scale != NULL, is_adam = job->settings.adam;
-    const float *grad = job->grad.dtype == FLOAT32 ? (const float *)job->grad.data + at : grads;
+    int narrow = job->exp_avg_scale != NULL, is_adam = job->exp_avg_sq != NULL;
+    const float *grad = job->grad_dtype == FLOAT32 ? (const float *)job->grad + at : grads;
     float *weight = job->extra_bits ? weights : (job->master ? job->master : (float *)job->weight) + at;
     float *mean = narrow || !job->exp_avg ? means : (float *)job->exp_avg + at;
     float *square = narrow || !is_adam ? squares : (float *)job->exp_avg_sq + at;
 
-    if (job->grad.dtype == BFLOAT16) widen(grads, (const uint16_t *)job->grad.data + at, BFLOAT16, count);
-    if (job->grad.dtype == FLOAT16) widen(grads, (const uint16_t *)job->grad.data + at, FLOAT16, count);
+    if (job->grad_dtype == BFLOAT16) widen(grads, (const uint16_t *)job->grad + at, BFLOAT16, count);
+    if (job->grad_dtype == FLOAT16) widen(grads, (const uint16_t *)job->grad + at, FLOAT16, count);
     if (job->dtype == BFLOAT16) read_half_weight(weight, job, at, BFLOAT16, count);
     if (job->dtype == FLOAT16) read_half_weight(weight, job, at, FLOAT16, count);
     if (narrow) decode_moments(means, (uint8_t *)job->exp_avg + at, job->exp_avg_scale + at / BLOCK, 1, count);
@@ -165,7 +159,7 @@ INLINE void step_tile(const Job *job, Factors f, int64_t at, int count) {
         decode_moments(squares, (uint8_t *)job->exp_avg_sq + at, job->exp_avg_sq_scale + at / BLOCK, 0, count);
 
     if (!job->exp_avg) sgd(weight, grad, mean, 1, 0, f, count);
-    else if (!is_adam) sgd(weight, grad, mean, job->first_step, job->settings.nesterov, f, count);
+    else if (!is_adam) sgd(weight, grad, mean, job->first_step, job->nesterov, f, count);
     else if (narrow) adam(weight, grad, mean, square, NULL, 0, 1, f, count);
     else if (job->max_exp_avg_sq) adam(weight, grad, mean, square, job->max_exp_avg_sq + at, 1, 0, f, count);
     else adam(weight, grad, mean, square, NULL, 0, 0, f, count);
@@ -189,8 +183,8 @@ INLINE void step_chunk(const Job *job, Factors f, int64_t start, int count) {
 /* ---- Instruction sets, numbered as in native.py */
 
 #define COMPILE(name, attributes) \
-    attributes static double norm_##name(const Array *array, int64_t start, int count) { \
-        return norm_chunk(array, start, count); \
+    attributes static double norm_##name(const void *data, int dtype, int64_t start, int count) { \
+        return norm_chunk(data, dtype, start, count); \
     } \
     attributes static void step_##name(const Job *job, Factors f, int64_t start, int count) { \
         step_chunk(job, f, start, count); \
@@ -224,13 +218,12 @@ typedef struct {
     int64_t length, elements;
 } Work;
 
-/* Each of the table's rows begins with an Array. */
-static Work cut_into_chunks(const void *table, size_t row_size, int rows) {
+static Work cut_into_chunks(const int64_t *counts, size_t stride, int rows) {
     Work work = {0};
-    EACH(row, rows) work.elements += ((const Array *)((const char *)table + row * row_size))->count;
+    EACH(row, rows) work.elements += counts[row * stride];
     work.chunks = malloc((work.elements / CHUNK + rows + 1) * sizeof(Chunk));
     if (work.chunks) EACH(row, rows) {
-        int64_t count = ((const Array *)((const char *)table + row * row_size))->count;
+        int64_t count = counts[row * stride];
         for (int64_t start = 0; start < count; start += CHUNK)
             work.chunks[work.length++] = (Chunk){start, row, count - start < CHUNK ? count - start : CHUNK, 0};
     }
@@ -240,13 +233,13 @@ static Work cut_into_chunks(const void *table, size_t row_size, int rows) {
 EXPORT int updaters_job_size(void) { return sizeof(Job); }
 
 /* Both passes return 0, and have changed nothing, if memory ran out. */
-EXPORT int updaters_norms(const Array *arrays, int rows, double *norms, int threads, int set) {
-    Work work = cut_into_chunks(arrays, sizeof *arrays, rows);
+EXPORT int updaters_norms(const int64_t *table, int rows, int dtype, double *norms, int threads, int set) {
+    Work work = cut_into_chunks(table, 1, rows);
     if (!work.chunks) return 0;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > WORTH_THREADS)
     for (int64_t i = 0; i < work.length; i++) {
         Chunk *chunk = &work.chunks[i];
-        chunk->sum = CHOOSE(norm, set)(&arrays[chunk->row], chunk->start, chunk->count);
+        chunk->sum = CHOOSE(norm, set)((const void *)table[rows + chunk->row], dtype, chunk->start, chunk->count);
     }
     EACH(row, rows + 1) norms[row] = 0;
     for (int64_t i = 0; i < work.length; i++) norms[work.chunks[i].row] += work.chunks[i].sum;
@@ -256,8 +249,8 @@ EXPORT int updaters_norms(const Array *arrays, int rows, double *norms, int thre
     return 1;
 }
 
-EXPORT int updaters_step(const Job *jobs, int rows, double divisor, double ema_rate, int threads, int set) {
-    Work work = cut_into_chunks(jobs, sizeof *jobs, rows);
+EXPORT int updaters_step(const Job *jobs, int rows, int threads, int set) {
+    Work work = cut_into_chunks(&jobs->count, sizeof *jobs / 8, rows);
     if (!work.chunks) return 0;
     EACH(row, rows) if (jobs[row].step) *jobs[row].step += 1;
     /* Backwards, since the gradients that the norm read last are still in the cache. */
@@ -265,7 +258,7 @@ EXPORT int updaters_step(const Job *jobs, int rows, double divisor, double ema_r
     for (int64_t i = work.length - 1; i >= 0; i--) {
         const Chunk *chunk = &work.chunks[i];
         const Job *job = &jobs[chunk->row];
-        CHOOSE(step, set)(job, factors_of(job, divisor, ema_rate), chunk->start, chunk->count);
+        CHOOSE(step, set)(job, factors_of(job), chunk->start, chunk->count);
     }
     free(work.chunks);
     return 1;

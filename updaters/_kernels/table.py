@@ -1,0 +1,64 @@
+"""The tables of 8-byte words from which the C and the Triton kernels learn where the tensors are.
+
+They are filled a column at a time, so that no Python runs for each tensor. Addresses are read anew in each call.
+"""
+
+import struct
+from array import array
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .job import DTYPES, TENSOR_FIELDS, Batch, fills_memory, have_memory
+
+# A job's row, which `Job` in native.c and the columns in triton_kernels.py follow. It begins with the number of its
+# first chunk, its size and the addresses of `TENSOR_FIELDS`, and it ends with room for the kernels' own use.
+_ROW = struct.Struct(f"{8 * (2 + len(TENSOR_FIELDS))}x9q11d48x")
+_COLUMNS = {name: column for column, name in enumerate(TENSOR_FIELDS, 2)}
+ROW = _ROW.size // 8
+
+
+def step_rows(batch: Batch, lr: float | Tensor, divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> array:
+    """A row for each job. A scalar that is a tensor goes in by its address, so it must outlive the call."""
+    settings = batch.settings
+    lr_address, lr = (lr.data_ptr(), 0.0) if isinstance(lr, Tensor) else (0, lr)
+    divisor_address, divisor = (divisor.data_ptr(), 0.0) if isinstance(divisor, Tensor) else (0, divisor)
+    template = _ROW.pack(
+        DTYPES.index(batch.tensors["weight"][0].dtype),
+        DTYPES.index(batch.tensors["grad"][0].dtype),
+        batch.first_step,
+        batch.model_write_wins,
+        bool(settings.maximize),
+        bool(settings.nesterov),
+        lr_address,
+        divisor_address,
+        0 if skip is None else skip.data_ptr(),
+        lr,
+        divisor,
+        settings.beta1,
+        settings.beta2,
+        1 - (settings.beta1 if settings.adam else settings.dampening),
+        1 - settings.beta2,
+        settings.eps,
+        0.0 if settings.decoupled else settings.weight_decay,
+        settings.weight_decay if settings.decoupled else 0.0,
+        1 / settings.ratio_bound,
+        ema_rate,
+    )
+    rows = array("q", template * len(batch.sizes))
+    rows[1::ROW] = words(batch.sizes)
+    for name, addresses in batch.addresses.items():
+        rows[_COLUMNS[name] :: ROW] = words(addresses)
+    return rows
+
+
+def norm_columns(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]] | None:
+    """The sizes and the addresses, or None if some tensor has gaps or no memory."""
+    if not (all(map(Tensor.is_contiguous, tensors)) or all(map(fills_memory, tensors))):
+        return None
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return (list(map(Tensor.numel, tensors)), addresses) if have_memory(tensors, addresses) else None
+
+
+def words(numbers: Sequence[int]) -> array:
+    return array("q", struct.pack(f"{len(numbers)}q", *numbers))  # `array` itself converts numbers more slowly.
