@@ -17,6 +17,7 @@ import torch
 from jobs import (
     SETTINGS,
     STORAGES,
+    assert_close,
     assert_identical,
     assert_steps_as_the_reference,
     batches_of_several,
@@ -87,6 +88,18 @@ class TestResults:
         torch.testing.assert_close(gpu.norms(tensors[:3]).cpu(), expected, rtol=1e-12, atol=0)
         tensors[3][7], tensors[4][-1] = -math.inf, math.nan
         assert gpu.norms(tensors).isfinite().tolist() == [True, True, True, False, False, False]
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_norms_of_outliers_and_of_squares_at_float32s_limits_at_any_alignment(self, device, dtype):
+        values = random_values(40_000, torch.float32, device)
+        sizes = (1e-6, 1, 1e3) if dtype is torch.float16 else (1e-30, 1e-21, 1e-11, 1, 1e18, 1e25)
+        tensors = [(values * size).to(dtype) for size in sizes]
+        tensors.append((values / 4_096).to(dtype).index_fill(0, torch.tensor([3_000, 35_001], device=device), 1.7))
+        norms = gpu.norms(tensors)
+        torch.testing.assert_close(norms[:-2], reference.norms(tensors)[:-2], rtol=1e-12, atol=0)
+        # The lowest digits of a float32's square are summed in float32, and nothing averages an outlier's error out.
+        assert norms[-2].item() == pytest.approx(tensors[-1].double().norm().item(), rel=1e-10 if dtype is torch.float32 else 1e-12)
+        assert torch.equal(gpu.norms([torch.cat([each[:1], each])[1:] for each in tensors]), norms)
 
     @pytest.mark.parametrize("storage", STORAGES)
     def test_every_setting(self, device, storage):
@@ -178,6 +191,26 @@ class TestResults:
         step(reference, [job], 1.0, None, 0.0)
         assert_identical(got, job)
 
+    @pytest.mark.parametrize("storage", ["bfloat16-8", "float16-8"])
+    def test_extra_bits_of_weights_that_are_zero_or_not_finite(self, device, storage):
+        job = make_job("sgd", storage)
+        job.settings.lr = 0.0
+        job.weight[:-1] = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan]).repeat(212)
+        assert_steps_as_the_reference(gpu, on(device, [job]))
+
+    @pytest.mark.parametrize("size", [1e-17, 1.0, 1e18])
+    def test_8_bit_moments_keep_their_digits_at_any_scale(self, device, size):
+        """Each block's largest element lies exactly on its scale, where one code too high would wrap around."""
+        job = make_job("adam-no-momentum", "float32-8", (4_096,))
+        job.settings.lr = 0.0
+        job.grad = job.grad.clamp(-1, 1) * 2.0 ** round(math.log2(size))
+        got = clone(job, device)
+        for beta1, beta2 in ((0.0, 0.0), (0.5, 0.5)):
+            job.settings.beta1, job.settings.beta2 = beta1, beta2  # The clone shares them.
+            step(gpu, [got], 1.0, None, 0.0)
+            step(reference, [job], 1.0, None, 0.0)
+            assert_close(got, job)
+
     def test_8_bit_moments_that_are_zero_or_span_many_decades(self, device):
         job = make_job("adam", "float32-8")
         job.settings.eps = 1e-12
@@ -237,6 +270,7 @@ def compile_for(monkeypatch, tmp_path):
         def compile_only(kernel, *args, warmup, **options):
             launched.append(run(kernel, *args, warmup=True, **options))
 
+        monkeypatch.setattr(gpu, "_warps", lambda device: gpu.THREADS // target[2])
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(jit.JITFunction, "run", compile_only)
@@ -257,20 +291,27 @@ def test_they_compile_to_vector_loads_and_stores(compile_for, target):
         make_job("sgd-nesterov-decay", "float16-8"),
         make_job("sgd", "float16-32"),
     ]
-    gpu.norms([jobs[0].grad])
+    for job in (jobs[0], jobs[1], jobs[3]):
+        gpu.norms([job.grad])
+    squares = launched[::2]
+    launched.clear()
     step(gpu, jobs, 1.0, None, 0.0)
+    steps = launched[1:]
 
     binary, text = ("cubin", "ptx") if target[0] == "cuda" else ("hsaco", "amdgcn")
-    assert all(kernel.asm[binary] for kernel in launched)
-    squares, _, _, *steps = (kernel.asm[text] for kernel in launched)
+    assert all(kernel.asm[binary] for kernel in squares + launched)
     assert len(steps) == len(jobs)
+    assert [kernel.metadata.shared for kernel in steps] == [0] * 5  # No elements move between threads.
+    squares, steps = ([kernel.asm[text] for kernel in kernels] for kernels in (squares, steps))
     if target[0] == "hip":
-        assert "global_load_dwordx4" in squares and "global_store_dwordx2" in steps[0]
+        assert all(re.search("(global|buffer)_load_dwordx4", each) for each in squares)
+        assert all(re.search("(global|buffer)_store_dwordx4", each) for each in steps)
         return
-    assert squares.count("ld.global.v4") == 4  # A thread reads 16 elements.
-    # One for each tensor of 16 or 32 bits. Four 8-bit elements make one plain word.
-    assert [len(re.findall(r"ld\.global\.v[24]", step)) for step in steps] == [4, 7, 2, 2, 3]
-    assert [len(re.findall(r"st\.global\.v[24]", step)) for step in steps] == [3, 6, 1, 1, 2]
+    assert [each.count("ld.global.v4") for each in squares] == [2, 1, 1]  # A thread reads 8 elements.
+    # There is one for each tensor but the scales.
+    assert [len(re.findall(r"ld\.global\.v[24]", each)) for each in steps] == [4, 7, 5, 4, 3]
+    assert [len(re.findall(r"st\.global\.v[24]", each)) for each in steps] == [3, 6, 4, 3, 2]
+    assert [each.count("bar.sync") for each in steps] == [0, 0, 2, 2, 0]  # The whole and the masked loop have one.
 
 
 class Operators(TorchDispatchMode):

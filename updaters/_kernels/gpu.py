@@ -9,7 +9,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import torch
@@ -18,11 +18,11 @@ from torch import Tensor
 from .job import DTYPES, Batch
 from .table import ROW, norm_columns, step_rows, words
 
+THREADS = 128
+"""The threads of one program."""
 # A compiler may fuse different multiplies and adds in a kernel's aligned and unaligned loops. Results would then
 # depend on addresses, and a resumed run could differ in its last bits.
-_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
-# The warps of one program could race for a step count.
-_ONE_WARP = _OPTIONS | {"num_warps": 1}
+_OPTIONS = {"enable_fp_fusion": False}
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -48,8 +48,10 @@ def norms(tensors: Sequence[Tensor]) -> Tensor | None:
     with torch.cuda.device_of(tensors[0]):
         table = _upload(starts + words(sizes + addresses), device, spare_words=programs)
         result = torch.empty(rows + 1, dtype=torch.float64, device=device)
-        kernels.sum_squares[(programs,)](table, rows, DTYPES.index(tensors[0].dtype), **_OPTIONS)
-        kernels.finish_norms[(rows + 1,)](table, rows, result, **_OPTIONS)
+        kernels.sum_squares[(programs,)](
+            table, rows, DTYPES.index(tensors[0].dtype), num_warps=_warps(device), **_OPTIONS
+        )
+        kernels.finish_norms[(rows + 1,)](table, rows, result, num_warps=1, **_OPTIONS)
     return result
 
 
@@ -67,7 +69,7 @@ def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None,
 
     all_rows, launches = array("q"), []
     for variant, rows in variants.items():
-        starts = _first_programs(tuple(rows[1::ROW]), kernels.STEP_CHUNK.value)
+        starts = _first_programs(tuple(rows[1::ROW]), kernels.STEP_TILES.value * variant[0])
         rows[::ROW] = starts[:-1]
         launches.append((starts[-1], len(all_rows) // ROW, len(rows) // ROW, variant))
         all_rows += rows
@@ -75,9 +77,12 @@ def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None,
     weight = batches[0].tensors["weight"][0]
     with torch.cuda.device_of(weight):
         table = _upload(all_rows, weight.device)
-        kernels.prepare_step[(len(all_rows) // ROW,)](table, **_ONE_WARP)
+        # With more warps than one, they could race for a step count.
+        kernels.prepare_step[(len(all_rows) // ROW,)](table, num_warps=1, **_OPTIONS)
         for programs, first_row, row_count, variant in launches:
-            kernels.step[(programs,)](table, first_row, row_count, *variant, **_OPTIONS)
+            kernels.step[(programs,)](
+                table, first_row, row_count, *variant, num_warps=_warps(weight.device), **_OPTIONS
+            )
 
 
 def _variant(batch: Batch) -> tuple[int, ...]:
@@ -85,7 +90,16 @@ def _variant(batch: Batch) -> tuple[int, ...]:
     tensors = batch.tensors
     optional = ("exp_avg_sq", "exp_avg", "exp_avg_scale", "max_exp_avg_sq", "extra_bits", "ema")
     dtypes = DTYPES.index(tensors["weight"][0].dtype), DTYPES.index(tensors["grad"][0].dtype)
-    return *dtypes, *map(tensors.__contains__, optional)
+    has_l2_decay = bool(batch.settings.weight_decay) and not batch.settings.decoupled
+    # A thread takes 16 bytes of the widest dtype. With more, threads would trade elements through shared memory.
+    wide = any(column[0].dtype is torch.float32 for name, column in tensors.items() if name != "step")
+    return THREADS * (4 if wide else 8), *dtypes, *map(tensors.__contains__, optional), has_l2_decay
+
+
+@cache
+def _warps(device: torch.device) -> int:
+    """A warp has 32 threads, but 64 on AMD's data center GPUs."""
+    return THREADS // (torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32)
 
 
 @lru_cache(maxsize=16)

@@ -10,20 +10,21 @@ gets that type wrong. Loops are `while` loops, because its `range` fails in Trit
 import triton
 import triton.language as tl
 
-from . import job
+from . import gpu, job
 
+THREADS = tl.constexpr(gpu.THREADS)
 # A program works through its chunk of a tensor one tile at a time.
-STEP_TILE = tl.constexpr(1024)
-MASKED_TILE = tl.constexpr(256)  # Scalar loads need an address each, and a longer tile would double the registers.
-STEP_CHUNK = tl.constexpr(8192)
-NORM_TILE = tl.constexpr(4096)
-NORM_CHUNK = 16384
+STEP_TILES = tl.constexpr(16)
+NORM_TILE = tl.constexpr(1024)
+NORM_CHUNK = 32768
+SUMS_TILE = tl.constexpr(256)
 # A larger tensor gets longer chunks, so that few partial sums are left to add.
-MAX_NORM_PROGRAMS = 1024
+MAX_NORM_PROGRAMS = 2048
 
 BLOCK = tl.constexpr(job.BLOCK)
 FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(3))  # The places in `job.DTYPES`.
 REBIAS = tl.constexpr(112 << 23)
+SMALLEST_NORMAL, LARGEST_BFLOAT16 = tl.constexpr(0x00800000), tl.constexpr(0x7F7F0000)
 
 # The columns of `table.step_rows`. An address is 0 where there is no such tensor.
 (
@@ -33,35 +34,59 @@ REBIAS = tl.constexpr(112 << 23)
     # These are float64.
     LR, DIVISOR, BETA1, BETA2, GAIN1, GAIN2, EPS, L2_DECAY, DECOUPLED_DECAY, MIN_SPREAD, EMA_RATE,
     # `prepare_step` computes these.
-    GRAD_ROOT, SHRINK, STEP_SIZE, SPREAD_CORRECTION, SEED, ALIGNED,
+    GRAD_ROOT, SHRINK, STEP_SIZE, CORRECTED_EPS, SEED, ALIGNED,
     STEP_ROW,
 ) = map(tl.constexpr, range(40))  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
 def sum_squares(table, rows, dtype: tl.constexpr):
-    """One partial sum for each program. Squares are float64, in which those of all finite float32 values fit.
+    """One partial sum for each program.
 
     The table lists each tensor's first program and the number of programs, then the sizes, and then the addresses.
     """
     entry = _find_row(table, rows, 1)
     first, count, address = tl.load(entry), tl.load(entry + rows + 1), entry + 2 * rows + 1
     start, stride = (tl.program_id(0) - first) * NORM_TILE, (tl.load(entry + 1) - first) * NORM_TILE
-    whole = tl.where(tl.load(address) % 16 == 0, count - count % NORM_TILE, 0)
-    sums, rest = _add_squares(tl.zeros([NORM_TILE], tl.float64), address, start, whole, stride, dtype, True)
-    sums, rest = _add_squares(sums, address, rest, count, stride, dtype, False)
-    tl.store(_partial_sums(table, rows) + tl.program_id(0), tl.sum(sums))
+    if tl.load(address) % 16 == 0:
+        sums, rest = _sum_whole_tiles(address, start, count, stride, dtype, True)
+    else:
+        sums, rest = _sum_whole_tiles(address, start, count, stride, dtype, False)
+    total = tl.sum(sums)
+    if not ((total > 2.0**-60) & (total < float("inf"))):  # Squares may have left float32's range, so start again.
+        total, rest = tl.zeros_like(total), start
+    if rest < count:  # In float64, the squares of all finite float32 values fit.
+        data, sums = _float_vector(address, 0, dtype, False), tl.zeros_like(sums)
+        while rest < count:
+            places = rest + tl.arange(0, NORM_TILE)
+            values = _widen(_load(data + places, places < count, False), dtype).to(tl.float64)
+            sums += values * values
+            rest += stride
+        total += tl.sum(sums)
+    tl.store(_partial_sums(table, rows) + tl.program_id(0), total)
 
 
 @triton.jit
-def _add_squares(sums, address, start, end, stride, dtype: tl.constexpr, whole: tl.constexpr):
-    data = _float_vector(address, 0, dtype, whole)
-    while start < end:
-        places = tl.multiple_of(start, NORM_TILE) + tl.arange(0, NORM_TILE)
-        values = _widen(_load(data + places, places < end, whole), dtype).to(tl.float64)
-        sums += values * values
+def _sum_whole_tiles(address, start, count, stride, dtype: tl.constexpr, aligned: tl.constexpr):
+    """Compensated summation in float32, since most GPUs run float64 at 1/64 of its rate. A half's square is exact."""
+    sums, errors = tl.zeros([NORM_TILE], tl.float32), tl.zeros([NORM_TILE], tl.float32)
+    data = _float_vector(address, 0, dtype, aligned)
+    while start <= count - NORM_TILE:
+        if aligned and dtype == BFLOAT16:  # As pairs, they widen in fewer instructions.
+            pairs = tl.multiple_of((data + start).to(tl.pointer_type(tl.int32)), 16) + tl.arange(0, NORM_TILE // 2)
+            words = tl.load(pairs)
+            values = _from_bits(tl.interleave(words << 16, words & -0x10000))
+        else:
+            values = _widen(tl.load(data + tl.multiple_of(start, NORM_TILE) + tl.arange(0, NORM_TILE)), dtype)
+        if dtype == FLOAT32:  # Rounded to 12 bits, it has an exact square too.
+            rounded = _from_bits((_to_bits(values) + 0x800) & -0x1000)
+            errors += (values - rounded) * (values + rounded)
+            values = rounded
+        squares = values * values
+        before, sums = sums, sums + squares
+        errors += tl.minimum(before, squares) - (sums - tl.maximum(before, squares))
         start += stride
-    return sums, start
+    return sums.to(tl.float64) + errors.to(tl.float64), start
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -69,11 +94,11 @@ def finish_norms(table, rows, norms):
     """Each program adds one tensor's partial sums in a fixed order, and the last program adds them all."""
     index = tl.program_id(0)
     start, end = tl.load(table + tl.where(index < rows, index, 0)), tl.load(table + tl.minimum(index + 1, rows))
-    sums = tl.zeros([NORM_TILE], tl.float64)
+    sums = tl.zeros([SUMS_TILE], tl.float64)
     while start < end:
-        places = start + tl.arange(0, NORM_TILE)
+        places = start + tl.arange(0, SUMS_TILE)
         sums += tl.load(_partial_sums(table, rows) + places, places < end, other=0.0)
-        start += NORM_TILE
+        start += SUMS_TILE
     tl.store(norms + index, tl.sqrt(tl.sum(sums)))
 
 
@@ -111,8 +136,9 @@ def prepare_step(table):
             steps = count.to(tl.int64)
             tl.store(row + SEED, _mix(steps.to(tl.uint32)).to(tl.int64))
             if tl.load(row + EXP_AVG_SQ) != 0:
-                lr /= 1 - _power(tl.load(numbers + BETA1), steps)
-                tl.store(numbers + SPREAD_CORRECTION, 1 / tl.sqrt(1 - _power(tl.load(numbers + BETA2), steps)))
+                correction = tl.sqrt(1 - _power(tl.load(numbers + BETA2), steps))
+                lr *= correction / (1 - _power(tl.load(numbers + BETA1), steps))
+                tl.store(numbers + CORRECTED_EPS, tl.load(numbers + EPS) * correction)
         tl.store(numbers + STEP_SIZE, lr)
 
         addresses = tl.load(row + WEIGHT) | tl.load(row + GRAD) | tl.load(row + EMA)
@@ -133,34 +159,31 @@ def _power(base, exponent):
 
 @triton.jit(do_not_specialize=["first_row", "rows"])
 def step(
-    table, first_row, rows,
+    table, first_row, rows, tile: tl.constexpr,
     weight_dtype: tl.constexpr, grad_dtype: tl.constexpr, adam: tl.constexpr, momentum: tl.constexpr,
     eight_bit: tl.constexpr, amsgrad: tl.constexpr, has_extra_bits: tl.constexpr, has_ema: tl.constexpr,
+    has_l2_decay: tl.constexpr,
 ):  # fmt: skip
     """Step one chunk: first its whole, aligned tiles with vector loads, and then the rest under a mask."""
     row = _find_row(table + first_row * STEP_ROW, rows, STEP_ROW)
-    start = (tl.program_id(0) - tl.load(row + FIRST_PROGRAM)) * STEP_CHUNK
-    end = tl.minimum(start + STEP_CHUNK, tl.load(row + COUNT))
-    middle = tl.where(tl.load(row + ALIGNED) != 0, end - end % STEP_TILE, start)
-    if start < middle:
-        _step_tiles(
-            row, start, middle, True,
-            weight_dtype, grad_dtype, adam, momentum, eight_bit, amsgrad, has_extra_bits, has_ema,
-        )  # fmt: skip
-    if middle < end:
-        _step_tiles(
-            row, middle, end, False,
-            weight_dtype, grad_dtype, adam, momentum, eight_bit, amsgrad, has_extra_bits, has_ema,
+    start = (tl.program_id(0) - tl.load(row + FIRST_PROGRAM)) * STEP_TILES * tile
+    end = tl.minimum(start + STEP_TILES * tile, tl.load(row + COUNT))
+    middle = tl.where(tl.load(row + ALIGNED) != 0, end & -tile, start)
+    for masked in tl.static_range(2):
+        # Scalar loads need an address each, so a masked tile is short, to spare registers.
+        start = _step_tiles(
+            row, start, end if masked else middle, THREADS if masked else tile, not masked,
+            weight_dtype, grad_dtype, adam, momentum, eight_bit, amsgrad, has_extra_bits, has_ema, has_l2_decay,
         )  # fmt: skip
 
 
 @triton.jit
 def _step_tiles(
-    row, start, end, whole: tl.constexpr,
+    row, start, end, tile: tl.constexpr, whole: tl.constexpr,
     weight_dtype: tl.constexpr, grad_dtype: tl.constexpr, adam: tl.constexpr, momentum: tl.constexpr,
     eight_bit: tl.constexpr, amsgrad: tl.constexpr, has_extra_bits: tl.constexpr, has_ema: tl.constexpr,
+    has_l2_decay: tl.constexpr,
 ):  # fmt: skip
-    tile: tl.constexpr = STEP_TILE if whole else MASKED_TILE
     has_master: tl.constexpr = weight_dtype != FLOAT32 and not has_extra_bits
     weights, grads = _float_vector(row, WEIGHT, weight_dtype, whole), _float_vector(row, GRAD, grad_dtype, whole)
     means = _vector(row, EXP_AVG, tl.int8 if eight_bit else tl.float32, whole)
@@ -176,12 +199,13 @@ def _step_tiles(
     signed_root = tl.where(tl.load(row + MAXIMIZE) != 0, -root, root)
     beta1, gain1, beta2, gain2 = _number(row, BETA1), _number(row, GAIN1), _number(row, BETA2), _number(row, GAIN2)
     l2_decay, shrink, step_size = _number(row, L2_DECAY), _number(row, SHRINK), _number(row, STEP_SIZE)
-    min_spread, correction = _number(row, MIN_SPREAD), _number(row, SPREAD_CORRECTION)
-    eps, ema_rate = _number(row, EPS), _number(row, EMA_RATE)
+    min_spread, eps, ema_rate = _number(row, MIN_SPREAD), _number(row, CORRECTED_EPS), _number(row, EMA_RATE)
 
     while start < end:
-        places = tl.multiple_of(start, tile) + tl.arange(0, tile)
-        inside = places < end
+        # A tile has a row for each block, so that the work on a scale is done once for a row.
+        blocks = (start >> 5) + tl.arange(0, tile // BLOCK)
+        places = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        inside, block_inside = places < end, blocks * BLOCK < end
 
         # All loads come before the first store, so that they are in flight together.
         stored = _load(weights + places, inside, whole)
@@ -194,9 +218,9 @@ def _step_tiles(
         if has_extra_bits:
             weight = _decode_weight(stored, _load(extra_bits + places, inside, whole), weight_dtype)
         if momentum:
-            mean = _load_moment(means, mean_scales, places, inside, whole)
+            mean = _load_moment(means + places, mean_scales + blocks, beta1, inside, block_inside, whole)
         if adam:
-            square = _load_moment(squares, square_scales, places, inside, whole)
+            square = _load_moment(squares + places, square_scales + blocks, beta2, inside, block_inside, whole)
         if amsgrad:
             peak = _load(peaks + places, inside, whole)
         if has_ema:
@@ -205,25 +229,26 @@ def _step_tiles(
             tl.debug_barrier()  # Many threads read each scale, and one of them is about to replace it.
 
         bits = _mix(places.to(tl.uint32) + seed)
-        grad = tl.where(l2_decay != 0, grad + l2_decay * weight, grad)
+        if has_l2_decay:
+            grad += l2_decay * weight
         if adam:
-            mean = _lerp(mean, grad, gain1)
-            square = beta2 * square + gain2 * grad * grad
-            _store_moment(squares, square_scales, places, square, bits >> 20, inside, whole)
+            mean += gain1 * grad
+            square += gain2 * grad * grad
+            _store_moment(squares + places, square_scales + blocks, square, bits, inside, block_inside, whole)
             if amsgrad:
                 square = tl.maximum(peak, square, tl.PropagateNan.ALL)
                 _store(peaks + places, square, inside, whole)
-            spread = tl.sqrt_rn(square)
-            if eight_bit:
-                spread = tl.maximum(spread, tl.abs(mean) * min_spread, tl.PropagateNan.ALL)
-            direction = tl.div_rn(mean, spread * correction + eps)
+            if eight_bit:  # Beside 8-bit rounding, the error of the fast root and division is nothing.
+                direction = mean / (tl.maximum(tl.sqrt(square), tl.abs(mean) * min_spread, tl.PropagateNan.ALL) + eps)
+            else:
+                direction = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
         elif momentum:
-            mean = tl.where(first_step, grad, beta1 * mean + gain1 * grad)
+            mean = tl.where(first_step, grad, mean + gain1 * grad)
             direction = tl.where(nesterov, grad + beta1 * mean, mean)
         else:
             direction = grad
         if momentum:
-            _store_moment(means, mean_scales, places, mean, (bits >> 8) & 0xFFF, inside, whole)
+            _store_moment(means + places, mean_scales + blocks, mean, bits, inside, block_inside, whole)
 
         weight = weight * shrink - step_size * direction
         if has_extra_bits:
@@ -237,12 +262,13 @@ def _step_tiles(
         if has_ema:
             _store(emas + places, _lerp(ema, weight, ema_rate), inside, whole)
         start += tile
+    return start
 
 
 @triton.jit
 def _lerp(start, end, rate):
     """As in torch, it is exact at both ends."""
-    return tl.where(rate < 0.5, start + rate * (end - start), end - (1 - rate) * (end - start))
+    return tl.where(rate < 0.5, start, end) + tl.where(rate < 0.5, rate, rate - 1) * (end - start)
 
 
 # The table and the tensors' memory.
@@ -331,70 +357,78 @@ def _mix(word):
 
 
 @triton.jit
-def _load_moment(moment, scales, places, inside, whole: tl.constexpr):
-    values = _load(moment + places, inside, whole).to(tl.float32)
-    if moment.dtype.element_ty != tl.float32:
+def _load_moment(moment, scales, beta, inside, block_inside, whole: tl.constexpr):
+    """The moment times `beta`."""
+    values = _load(moment, inside, whole).to(tl.float32)
+    if moment.dtype.element_ty == tl.float32:
+        values *= beta
+    else:
+        scale = beta * _widen(_load(scales, block_inside, whole), BFLOAT16)[:, None]
         if moment.dtype.element_ty == tl.int8:
-            values = values * tl.abs(values) * 127.0**-2
-        else:
-            values = (values * values) * (values * values) * 255.0**-4
-        values *= _widen(_load(scales + places // BLOCK, inside, whole), BFLOAT16)
+            values = values * tl.abs(values) * (scale * 127.0**-2)
+        else:  # This goes through the root, because a small scale over 255**4 would vanish.
+            root = values * values * (tl.sqrt_rn(scale) * 255.0**-2)
+            values = root * root
     return values
 
 
 @triton.jit
-def _store_moment(moment, scales, places, values, noise, inside, whole: tl.constexpr):
+def _store_moment(moment, scales, values, bits, inside, block_inside, whole: tl.constexpr):
     if moment.dtype.element_ty != tl.float32:
-        # The order of positive floats is that of their bits. They are held to bfloat16's normal range, or NaN.
-        sizes = tl.where(values == values, tl.minimum(_to_bits(tl.abs(values)), 0x7F7F0000), 0x7FC00000)
-        blocks = tl.reshape(sizes, [sizes.shape[0] // BLOCK, BLOCK])
-        scale = (tl.maximum(tl.max(blocks, 1), 0x00800000) + 0xFFFF) >> 16
-        scale = tl.reshape(tl.broadcast_to(scale[:, None], blocks.shape), sizes.shape).to(tl.int16)
-        tl.store(scales + places // BLOCK, scale, inside & (places % BLOCK == 0))
+        # Positive floats are ordered as their bits are. Without a sign, the bits of NaN are above all of them.
+        signed: tl.constexpr = moment.dtype.element_ty == tl.int8
+        sizes = tl.minimum((tl.abs(values) if signed else values).to(tl.uint32, bitcast=True), LARGEST_BFLOAT16)
+        scale = (tl.maximum(tl.max(sizes.to(tl.int32), 1), SMALLEST_NORMAL) + 0xFFFF) >> 16
+        _store(_per_thread(scales), _per_thread(scale.to(tl.int16)), _per_thread(block_inside), whole)
+        fractions = _from_bits(sizes) * tl.div_rn(1.0, _from_bits(scale << 16))[:, None]
 
-        fractions, chance = _from_bits(sizes) / _widen(scale, BFLOAT16), (noise.to(tl.float32) + 0.5) * 2.0**-12
-        if moment.dtype.element_ty == tl.int8:
-            target = fractions * 127.0**2
-            below = tl.minimum(tl.floor(tl.sqrt(target)), 126.0)
-            codes = below + (target - below * below > chance * (2 * below + 1)).to(tl.float32)
-            values = tl.where(values < 0, -codes, codes).to(tl.int8)
+        # `chance` is (12 random bits + 0.5) / 4096, made by placing them in a float's fraction. It is too far from 0
+        # for an error in the last places of `fractions` to round the highest code up.
+        if signed:
+            target, chance = fractions * 127.0**2, _from_bits(bits & 0xFFF00 | 0x41000080) - 8
+            below = tl.floor(tl.sqrt(target))
+            codes = tl.where(target > below * (below + chance + chance) + chance, below + 1, below)
+            codes = _from_bits(_to_bits(codes) ^ _sign(values))
         else:
-            target = fractions * 255.0**4
-            below = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(target))), 254.0)
+            target, chance = fractions * 255.0**4, _from_bits(bits >> 20 | 0x45000000) - (2048 - 2.0**-13)
+            below = tl.floor(tl.sqrt(tl.sqrt(target)))
+            chance = tl.minimum(chance, below)  # A second moment that rounded to 0 would make the next step enormous.
             low, high = below * below, (below + 1) * (below + 1)
-            codes = below + (target - low * low > chance * (high * high - low * low)).to(tl.float32)
-            values = tl.where(sizes > 0, tl.maximum(codes, 1.0), 0.0).to(tl.uint8)
-    _store(moment + places, values, inside, whole)
+            codes = tl.where(target - low * low > chance * (high * high - low * low), below + 1, below)
+        values = _to_bits(codes + 1.5 * 2**23).to(moment.dtype.element_ty)  # The sum's last place is 1.
+    _store(moment, values, inside, whole)
+
+
+@triton.jit
+def _per_thread(values):
+    """Each thread gets a copy of its block's value. To store a shorter vector, Triton would use shared memory."""
+    return tl.reshape(tl.broadcast_to(values[:, None], [values.shape[0], THREADS // values.shape[0]]), [THREADS])
 
 
 @triton.jit
 def _decode_weight(stored, extra, dtype: tl.constexpr):
-    code = tl.maximum(((stored.to(tl.int32) & 0x7FFF) << 8) + extra.to(tl.int32), 0)
-    if dtype == BFLOAT16:
-        size = code << 8
-    else:
-        size = tl.where(code < 2**18, _to_bits(code.to(tl.float32) * 2.0**-32), (code << 5) + REBIAS)
     wide = _widen(stored, dtype)
-    return tl.where(_is_finite(wide), _from_bits(size | _sign(wide)), wide)
+    if dtype == BFLOAT16:  # Extra bits that lead below 0 make a NaN here, and so they are dropped.
+        precise = _from_bits(_to_bits(wide) + (extra.to(tl.int32) << 8))
+    else:
+        code = tl.maximum(((stored.to(tl.int32) & 0x7FFF) << 8) + extra.to(tl.int32), 0)
+        size = tl.where(code < 2**18, _to_bits(code.to(tl.float32) * 2.0**-32), (code << 5) + REBIAS)
+        precise = _from_bits(size | _sign(wide))
+    return tl.where((precise == precise) & (wide - wide == wide - wide), precise, wide)
 
 
 @triton.jit
 def _encode_weight(values, noise, dtype: tl.constexpr):
-    size = tl.abs(values)
+    """`word` has the weight's 16 bits above 8 more. The weight is rounded to nearest, so those are a signed rest."""
     if dtype == BFLOAT16:
-        code = (_to_bits(size) + noise) >> 8
+        word = _to_bits(values) + noise
     else:
-        small = ((tl.minimum(size, 2.0**-14) * 2.0**40).to(tl.int32) + noise) >> 8
-        large = (_to_bits(tl.minimum(size, 2.0**16)) - REBIAS + (noise >> 3)) >> 5
-        code = tl.where(size < 2.0**-14, small, large)
-    rounded, finite = (code + 128) >> 8, _is_finite(values)
-    stored = tl.where(finite, (rounded | (_sign(values) >> 16)).to(tl.int16), _narrow(values, dtype))
-    return stored, tl.where(finite, code - (rounded << 8), 0).to(tl.int8)
-
-
-@triton.jit
-def _is_finite(values):
-    return tl.abs(values) < float("inf")
+        size = tl.abs(values)
+        small = (tl.minimum(size, 2.0**-14) * 2.0**40).to(tl.int32) + noise
+        large = (_to_bits(tl.minimum(size, 2.0**16)) - REBIAS + (noise >> 3)) << 3
+        word = tl.where(size < 2.0**-14, small, large) | _sign(values)
+    word = tl.where(values == values, word, 0x7FFF0000)  # It is NaN in both dtypes.
+    return ((word + 0x8000) >> 16).to(tl.int16), (word >> 8).to(tl.int8)
 
 
 @triton.jit
