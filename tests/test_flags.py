@@ -1,6 +1,7 @@
 """The command-line flags."""
 
 import argparse
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import yaml
 from helpers import OPTIMIZERS, net
 from updaters import (
     Updater,
+    UpdaterWarning,
     UpdaterWithScaler,
     add_updater_args,
     create_updater_from_args,
@@ -66,6 +68,42 @@ def test_wrong_flags(line, words):
 def test_fields_win_over_flags():
     updater = from_flags("--amp --clip-grad 1 --grad-accum-steps 2", precision="bf16", clip_value=None, accum_steps=3)
     assert (updater.precision, updater.clip_value, updater.accum_steps) == ("bf16-mixed", None, 3)
+
+
+OWN_NAMES = [
+    ("clip_value", 1.0, "clip_grad"),
+    ("accum_steps", 4, "grad_accum_steps"),
+    ("state_bits", 8, "opt_state_bits"),
+    ("watch_every", 5, "updater_watch_every"),
+]
+
+
+@pytest.mark.parametrize(("name", "value", "key"), [*OWN_NAMES, ("clip_fn", "agc", "clip_mode")])
+@pytest.mark.parametrize("holder", [dict, argparse.Namespace])
+def test_a_fields_name_among_the_flags_gets_a_warning_that_names_the_flag(holder, name, value, key):
+    with pytest.warns(
+        UpdaterWarning, match=f"{name}={value!r} .*ignored.* {key} .*--{key.replace('_', '-')}"
+    ) as caught:
+        updater = create_updater_from_args(*pair(), holder(**{name: value}))
+    assert [each.filename for each in caught] == [__file__]
+    assert getattr(updater, name) != value
+
+
+@pytest.mark.parametrize(("name", "value", "key"), OWN_NAMES)
+def test_a_fields_name_gets_no_warning_where_its_value_arrives(name, value, key):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UpdaterWarning)
+        assert getattr(create_updater_from_args(*pair(), {name: value}, **{name: value}), name) == value
+        assert getattr(create_updater_from_args(*pair(), {name: value, key: value}), name) == value
+        create_updater_from_args(*pair(), {name: None})
+
+
+def test_a_parsers_default_does_not_hide_a_fields_name():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--accum-steps", type=int)
+    add_updater_args(parser)
+    with pytest.warns(UpdaterWarning, match="--grad-accum-steps"):
+        create_updater_from_args(*pair(), parser.parse_args(["--accum-steps", "4"]))
 
 
 def test_timms_own_parser_and_args_yaml_work():

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ._base.checks import brief, check_choice
+from ._base.warnings import warn
 from ._gradients.clipping import MODES
 from ._options.precision import parse_precision
 from ._weights.model import Model
@@ -17,6 +18,7 @@ from .updater import Updater
 _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 _MODEL_DTYPES = ("float32", *_HALVES)
 _TYPED = "updater_amp_dtype_typed"
+_KEYS = {"accum_steps": "grad_accum_steps", "state_bits": "opt_state_bits", "watch_every": "updater_watch_every"}
 
 
 class _StoreAmpDtype(argparse.Action):
@@ -61,8 +63,11 @@ def create_updater_from_args(
         raise TypeError(f"args={brief(args)} holds no flags. Pass parser.parse_args(), or a mapping.")
     items = args.items() if isinstance(args, Mapping) else vars(args).items()
     flags = {name: value for name, value in items if value is not None}
-    read = {"device": flags.get("device"), "accum_steps": flags.get("grad_accum_steps", 1)}
-    read.update(state_bits=flags.get("opt_state_bits", 32), watch_every=flags.get("updater_watch_every"))
+    for name, key in {"clip_value": "clip_grad", "clip_fn": "clip_mode", **_KEYS}.items():
+        if name in flags and name not in fields and flags[name] != flags.get(key):
+            given = f"{name}={brief(flags[name])}"
+            warn(f"{given} in args is ignored. Name it {key} (--{key.replace('_', '-')}), or pass {given} as a field.")
+    read = {name: flags[key] for name, key in {"device": "device", **_KEYS}.items() if key in flags}
     if "precision" not in fields:
         read["precision"] = _precision(flags)
     if "loss_scale" not in fields:
