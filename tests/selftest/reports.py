@@ -13,6 +13,12 @@ def rows(output):
     return {tuple(cells[:2]): dict(zip(names, cells, strict=True)) for cells in lines}
 
 
+def pair(cell):
+    """The updater's figure and the recipe's."""
+    ours, recipe = map(float, cell.split(" / "))
+    return ours, recipe
+
+
 def cases_that_are(result, output):
     return {case for case, row in rows(output).items() if row["result"] == result}
 

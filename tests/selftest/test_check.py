@@ -1,18 +1,20 @@
 """`python -m updaters check` passes on a healthy library, and fails on a broken one."""
 
 import re
+import timeit
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from reports import cases_that_are, every, rows
+from reports import cases_that_are, every, pair, rows
 
 from helpers import QUICK_COMPILES
 from programs import python, started
 from updaters import LossScaler, Updater
 from updaters.__main__ import main
-from updaters._selftest import check
+from updaters._selftest import check, machine, speed
 
 BROKEN = Path(__file__).parent / "broken.py"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
@@ -53,7 +55,7 @@ def test_it_passes_with_torch_alone():
     out = python("-c", WITH_TORCH_ALONE, "check", "--device", "cpu")
     assert cases_that_are("right", out) == every()
     assert f"torch {torch.__version__}" in out and "**Passed**: 20 right" in out
-    assert all(float(row["ms"]) > 0 and float(row["recipe's ms"]) > 0 for row in rows(out).values())
+    assert all(min(pair(row["host ms"])) > 0 and row["device ms"] == "-" for row in rows(out).values())
 
 
 def test_it_passes_under_torchrun_and_prints_one_table():
@@ -64,7 +66,9 @@ def test_it_passes_under_torchrun_and_prints_one_table():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_it_passes_on_a_gpu():
-    assert cases_that_are("right", python("-m", "updaters", "check", "--device", "cuda")) >= every(["fp32"])
+    out = python("-m", "updaters", "check", "--device", "cuda")
+    assert cases_that_are("right", out) >= every(["fp32"])
+    assert min(pair(rows(out)["fp32", "torch"]["device ms"])) > 0
 
 
 @pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
@@ -72,7 +76,81 @@ def test_it_passes_on_xla_and_says_what_cannot_run():
     out = python("-c", IN_ONE_PRECISION, "check", "--device", "xla", PJRT_DEVICE="CPU", XLA_FLAGS=QUICK_COMPILES)
     assert cases_that_are("right", out) == {("fp16-true", "plain")}
     assert cases_that_are("cannot run", out) == every(["fp16-true"], ["torch", "kernels", "8-bit"])
-    assert rows(out)["fp16-true", "plain"]["host reads"].isdigit()
+    row = rows(out)["fp16-true", "plain"]
+    assert pair(row["host reads"]) == (1, 0)
+    assert min(*pair(row["host ms"]), *pair(row["device ms"])) > 0
+
+
+class Queue:
+    """An accelerator on paper. It has a clock for the host, and one for the end of the work that is queued."""
+
+    def __init__(self, monkeypatch, product_ms):
+        self.host = self.device = 0.0
+        queue = self
+
+        class Square:
+            def mm(self, _):
+                queue.launch(0.01, product_ms)
+                return self
+
+            def __getitem__(self, _):
+                return self
+
+            def item(self):
+                queue.wait()
+
+        class Event:
+            def __init__(self, device, *, enable_timing):
+                assert enable_timing
+
+            def record(self):
+                self.at = max(queue.host, queue.device)
+
+            def elapsed_time(self, end):
+                assert queue.host >= end.at, "Both events must be completed before calculating elapsed time."
+                return end.at - self.at
+
+        monkeypatch.setattr(torch, "ones", lambda *_, device: Square())
+        monkeypatch.setattr(torch, "Event", Event)
+        monkeypatch.setattr(torch.accelerator, "synchronize", self.wait)
+        monkeypatch.setattr(machine, "repeat", partial(timeit.repeat, timer=lambda: self.host / 1e3))
+
+    def launch(self, host_ms, device_ms):
+        self.host += host_ms
+        self.device = max(self.host, self.device) + device_ms
+
+    def wait(self):
+        self.host = max(self.host, self.device) + 0.02
+
+
+@pytest.mark.parametrize("product_ms", [0.04, 0.4, 40])
+@pytest.mark.parametrize(("host_ms", "device_ms"), [(8, 0.4), (0.4, 8)])
+def test_the_devices_time_holds_none_of_the_hosts(monkeypatch, product_ms, host_ms, device_ms):
+    queue = Queue(monkeypatch, product_ms)
+
+    def update():
+        for _ in range(10):
+            queue.launch(host_ms / 10, device_ms / 10)
+
+    assert machine.Machine(torch.device("xpu")).device_ms(update, host_ms) == pytest.approx(device_ms)
+
+
+def test_a_device_whose_events_cannot_be_timed_has_no_time_and_no_fault():
+    assert machine.Machine(torch.device("meta")).device_ms(lambda: None, 1.0) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_timed_backward_pass_neither_computes_nor_copies(dtype):
+    weights = [torch.ones(8, dtype=dtype, requires_grad=True) for _ in range(3)]
+    loss = speed._ReadyGradients.apply(*weights)
+    addresses = [each.data_ptr() for each in loss.grad_fn.gradients]
+    (loss * 2.0**16).backward()
+    assert [each.grad.data_ptr() for each in weights] == addresses
+
+
+def test_an_accelerator_is_timed_on_as_many_tensors_as_a_real_model_has():
+    count, length = speed.sizes(machine.Machine(torch.device("cuda")))
+    assert count >= 161 and count * length >= 25_557_032  # ResNet-50
 
 
 def test_a_kernel_that_the_updater_rejects_fails_it():

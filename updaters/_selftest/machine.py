@@ -4,15 +4,16 @@ import os
 import platform
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from timeit import repeat
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import resolve_device
+from ..devices import import_xla, resolve_device
 
 
 def find_machine(name: str) -> "Machine":
@@ -54,6 +55,22 @@ class Machine:
         """Return when the device has finished its work."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
+
+    def device_ms(self, work: Callable[[], object], host_ms: float) -> float | None:
+        """The device's time for `work()`. Matrix products keep it busy until the host has queued all of that."""
+        with suppress(RuntimeError):  # Not every accelerator has events that can be timed.
+            if self.device.type != "cpu":
+                start, end = (torch.Event(self.device, enable_timing=True) for _ in range(2))
+                square = torch.ones(2048, 2048, device=self.device)
+                product_ms = min(repeat(lambda: square.mm(square)[0, 0].item(), number=1, repeat=3)) * 1e3
+                for _ in range(1 + int(min(3 * host_ms, 100) / product_ms)):
+                    square.mm(square)
+                start.record()
+                work()
+                end.record()
+                self.wait()  # On MPS, `elapsed_time` can hang after `end.synchronize()`.
+                return start.elapsed_time(end)
+        return None
 
     def count_host_reads(self, work: Callable[[], object]) -> int | None:
         """How often `work()` waits for a value from the device, or None where that cannot be counted."""
@@ -103,28 +120,26 @@ class CudaMachine(Machine):
 
 
 class XlaMachine(Machine):
-    """torch_xla is imported in each method, because the import patches torch for the whole process."""
-
     def describe(self) -> str:
-        import torch_xla.runtime
-
-        return f"{self.device} ({torch_xla.runtime.device_type()} runtime, torch_xla {torch_xla.__version__})"
+        return f"{self.device} ({import_xla().runtime.device_type()} runtime, torch_xla {import_xla().__version__})"
 
     def runs_on_cpu(self) -> bool:
-        import torch_xla.runtime
-
-        return torch_xla.runtime.device_type() == "CPU"
+        return import_xla().runtime.device_type() == "CPU"
 
     def wait(self) -> None:
-        import torch_xla.core.xla_model
+        import_xla().sync()
+        import_xla().core.xla_model.wait_device_ops()
 
-        torch_xla.sync()
-        torch_xla.core.xla_model.wait_device_ops()
+    def device_ms(self, work: Callable[[], object], host_ms: float) -> float:
+        return self._count_and_nanoseconds("ExecuteTime", work)[1] / 1e6
 
     def count_host_reads(self, work: Callable[[], object]) -> int:
+        return self._count_and_nanoseconds("TransferFromDeviceTime", work)[0]
+
+    def _count_and_nanoseconds(self, name: str, work: Callable[[], object]) -> tuple[int, float]:
         from torch_xla.debug import metrics
 
         metrics.clear_metrics()
         work()
-        transfers = metrics.metric_data("TransferFromDeviceTime")
-        return transfers[0] if transfers else 0
+        self.wait()
+        return (metrics.metric_data(name) or (0, 0.0))[:2]

@@ -1,56 +1,61 @@
-"""The time and the host reads of an update, beside those of torch's fused recipe."""
+"""The host's time, the device's time and the host reads of an update, beside those of torch's fused recipe."""
 
-import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from statistics import median
+from timeit import timeit
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..devices import cut_xla_graph
 from .cases import Case
 from .machine import Machine
 
-TENSORS = 32
-_WARM_UP, _ROUNDS = 4, 9
+_WARM_UP, _ROUNDS = 4, 7
 
 Update = Callable[[Tensor], object]
+Speed = tuple[int | None, float, float | None]
+"""The host reads, the host's milliseconds and the device's. None is what this device cannot tell."""
 
 
-@dataclass
-class Speed:
-    seconds: float
-    host_reads: int | None
+def sizes(machine: Machine) -> tuple[int, int]:
+    """How many tensors, and how long each is. XLA would compile for minutes on a real model's number."""
+    count = 32 if machine.device.type in ("cpu", "xla") else 256
+    return count, (2**21 if machine.runs_on_cpu() else 2**25) // count
 
 
-def parameter_count(machine: Machine) -> int:
-    """Enough that the time goes into moving memory. An accelerator needs more for that than a CPU."""
-    return 2**21 if machine.runs_on_cpu() else 2**25
-
-
-def measure(case: Case, machine: Machine) -> tuple[Speed, Speed]:
+def measure(case: Case, machine: Machine) -> list[Speed]:
     """The updater's speed and the recipe's, with AdamW and a norm clip. They take turns, so noise hits both."""
     ours, theirs = _weights(machine, case.precision.weights), _weights(machine, torch.float32)
     updater = case.updater(ours, torch.optim.AdamW(ours.parameters()), clip_value=1.0)
-    runs: list[tuple[nn.Module, Update]] = [
-        (ours, updater.apply),
-        (theirs, _recipe(theirs, machine.device, case.precision.scales)),
+    recipe = _recipe(theirs, machine.device, case.precision.scales)
+    runs = [partial(_prepare, machine, ours, updater.apply), partial(_prepare, machine, theirs, recipe)]
+    rounds = [[timeit(prepare(), number=1) * 1e3 for prepare in runs] for _ in range(_WARM_UP + _ROUNDS)]
+    return [
+        (machine.count_host_reads(prepare()), host, machine.device_ms(prepare(), host))
+        for host, prepare in zip(map(median, zip(*rounds[_WARM_UP:], strict=True)), runs, strict=True)
     ]
-    rounds = [[_seconds(machine, *run) for run in runs] for _ in range(_WARM_UP + _ROUNDS)]
-    medians = map(statistics.median, zip(*rounds[_WARM_UP:], strict=True))
-    first, second = (Speed(median, _host_reads(machine, *run)) for median, run in zip(medians, runs, strict=True))
-    return first, second
 
 
 def _weights(machine: Machine, dtype: torch.dtype) -> nn.Module:
-    values = torch.linspace(-1, 1, parameter_count(machine) // TENSORS)
-    return nn.ParameterList(values.clone() for _ in range(TENSORS)).to(machine.device, dtype)
+    count, length = sizes(machine)
+    values = torch.linspace(-1, 1, length)
+    return nn.ParameterList(values.clone() for _ in range(count)).to(machine.device, dtype)
 
 
-def _loss(model: nn.Module) -> Tensor:
-    """Its backward pass does the least that one can: it writes each gradient once."""
-    return torch.stack([each.sum().float() for each in model.parameters()]).sum() * 2.0**-10
+class _ReadyGradients(torch.autograd.Function):
+    """A loss whose backward pass computes nothing. Its gradients are large enough to be clipped when unscaled."""
+
+    @staticmethod
+    def forward(context: Any, *weights: Tensor) -> Tensor:
+        context.gradients = tuple(torch.full_like(each, 1024) for each in weights)
+        return torch.ones((), device=weights[0].device)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> Any:
+        return vars(context).pop("gradients")  # Autograd would copy a gradient that has another owner.
 
 
 def _recipe(model: nn.Module, device: torch.device, scales: bool) -> Update:
@@ -65,20 +70,14 @@ def _recipe(model: nn.Module, device: torch.device, scales: bool) -> Update:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+        if not eager:
+            cut_xla_graph()
 
     return update
 
 
-def _seconds(machine: Machine, model: nn.Module, update: Update) -> float:
-    loss = _loss(model)
+def _prepare(machine: Machine, model: nn.Module, update: Update) -> Callable[[], object]:
+    """One update, ready to start on an idle device."""
+    loss = _ReadyGradients.apply(*model.parameters())
     machine.wait()
-    start = time.perf_counter()
-    update(loss)
-    machine.wait()
-    return time.perf_counter() - start
-
-
-def _host_reads(machine: Machine, model: nn.Module, update: Update) -> int | None:
-    loss = _loss(model)
-    machine.wait()
-    return machine.count_host_reads(partial(update, loss))
+    return partial(update, loss)

@@ -7,14 +7,13 @@ from importlib import metadata
 
 import torch
 
-from . import speed
 from .cases import Case
 from .machine import Machine
-from .speed import Speed
+from .speed import Speed, sizes
 
 RIGHT, WRONG, CANNOT_RUN = "right", "WRONG", "cannot run"
-_COLUMNS = ("precision", "step", "result", "error", "host reads", "recipe's reads", "ms", "recipe's ms")
-_WIDTHS = [max(len(name), 10) for name in _COLUMNS]
+_COLUMNS = ("precision", "step", "result", "error", "host reads", "host ms", "device ms")
+_WIDTHS = (10, 7, 10, 5, 10, 15, 15)
 
 
 @dataclass
@@ -23,8 +22,8 @@ class Row:
     verdict: str = RIGHT
     reason: str = ""
     error: float | None = None
-    ours: Speed | None = None
-    recipe: Speed | None = None
+    ours: Speed | tuple[None, ...] = (None, None, None)
+    recipe: Speed | tuple[None, ...] = (None, None, None)
 
 
 def heading(machine: Machine) -> str:
@@ -44,15 +43,10 @@ def heading(machine: Machine) -> str:
 
 
 def line(row: Row) -> str:
-    speeds = (row.ours, row.recipe)
-    return _cells(
-        row.case.precision.name,
-        row.case.step,
-        row.verdict,
-        "-" if row.error is None else f"{row.error:.0e}",
-        *("-" if each is None or each.host_reads is None else str(each.host_reads) for each in speeds),
-        *("-" if each is None else f"{each.seconds * 1e3:.2f}" for each in speeds),
-    )
+    pairs = zip(row.ours, row.recipe, ("d", ".2f", ".2f"), strict=True)
+    figures = ("-" if None in (ours, recipe) else f"{ours:{form}} / {recipe:{form}}" for ours, recipe, form in pairs)
+    error = "-" if row.error is None else f"{row.error:.0e}"
+    return _cells(row.case.precision.name, row.case.step, row.verdict, error, *figures)
 
 
 def notes(rows: list[Row], machine: Machine) -> str:
@@ -63,10 +57,11 @@ def notes(rows: list[Row], machine: Machine) -> str:
             key = row.case.step, row.verdict, " ".join(row.reason.split())
             reasons.setdefault(key, []).append(row.case.precision.name)
     bullets = [f"- {step} ({', '.join(names)}), {verdict}: {why}" for (step, verdict, why), names in reasons.items()]
+    count, length = sizes(machine)
     legend = (
-        "The error is that of the weights against a float64 loop. Reads and times are for one backward pass and "
-        f"update of {speed.parameter_count(machine):,} parameters, with AdamW and a norm clip. The recipe is torch's "
-        f"own, {'unfused' if machine.device.type == 'xla' else 'fused'}, on float32 weights."
+        "The error is that of the weights against a float64 loop. Reads and times are for one update of "
+        f"{count * length:,} parameters in {count} tensors, with AdamW and a norm clip. Each pair is the updater / "
+        f"torch's {'unfused' if machine.device.type == 'xla' else 'fused'} recipe on float32 weights."
     )
     right, wrong, absent = (sum(row.verdict == each for row in rows) for each in (RIGHT, WRONG, CANNOT_RUN))
     verdict = f"**{'FAILED' if wrong else 'Passed'}**: {right} right, {wrong} wrong, {absent} cannot run."
