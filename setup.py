@@ -6,7 +6,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError
 
 # The loops vectorise only without errno, traps and Python's -fwrapv.
 # Without contraction, all instruction sets give the same bits.
@@ -22,15 +21,7 @@ class BuildLibrary(build_ext):
         return []  # It has no PyInit function.
 
     def build_extension(self, ext: Extension) -> None:
-        flags = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else FLAGS
-        # On Linux the library shares torch's OpenMP runtime. Elsewhere a second runtime can abort the process.
-        if sys.platform == "linux":
-            ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
-            try:
-                return super().build_extension(ext)
-            except CCompilerError:
-                self.warn("Building with OpenMP failed. Without it, the native kernel runs on one thread.")
-        ext.extra_compile_args, ext.extra_link_args = flags, []
+        ext.extra_compile_args = MSVC_FLAGS if self.compiler.compiler_type == "msvc" else FLAGS
         super().build_extension(ext)
 
 

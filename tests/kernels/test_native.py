@@ -1,7 +1,10 @@
 """The native CPU kernel equals the reference and torch, and `fits` keeps from it what it could not walk."""
 
+import ctypes
 import dataclasses
 import math
+import re
+import sys
 
 import pytest
 import torch
@@ -193,6 +196,28 @@ def test_all_numbers_of_threads_give_the_same_bits():
         assert all(map(torch.equal, results(), expected))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shares torch's threads.")
+def test_the_library_brings_no_openmp_runtime_of_its_own():
+    assert native.thread_pool() is not None
+    assert not re.search(rb"lib[gi]?omp", native._PATH.read_bytes())
+
+
+def test_the_work_goes_through_the_pool_with_torchs_number_of_threads(monkeypatch):
+    expected, counts = results(), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.CFUNCTYPE(None, ctypes.c_void_p), ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    def pool(work, argument, threads, flags):
+        counts.append(threads)
+        for _ in range(threads):  # Each chunk must be done once all the same.
+            work(argument)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    for each in (pool, None):
+        monkeypatch.setattr(native, "thread_pool", lambda each=each: each)
+        assert all(map(torch.equal, results(), expected))
+    assert counts == [3] * 4  # There are three norms and a step.
 
 
 def test_tensors_that_moved_since_the_last_step_are_found():

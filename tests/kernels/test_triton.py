@@ -98,7 +98,9 @@ class TestResults:
         norms = gpu.norms(tensors)
         torch.testing.assert_close(norms[:-2], reference.norms(tensors)[:-2], rtol=1e-12, atol=0)
         # The lowest digits of a float32's square are summed in float32, and nothing averages an outlier's error out.
-        assert norms[-2].item() == pytest.approx(tensors[-1].double().norm().item(), rel=1e-10 if dtype is torch.float32 else 1e-12)
+        assert norms[-2].item() == pytest.approx(
+            tensors[-1].double().norm().item(), rel=1e-10 if dtype is torch.float32 else 1e-12
+        )
         assert torch.equal(gpu.norms([torch.cat([each[:1], each])[1:] for each in tensors]), norms)
 
     @pytest.mark.parametrize("storage", STORAGES)

@@ -10,8 +10,18 @@
 /* Inlining compiles a function anew for each instruction set. */
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
+#define PREFETCH(address) __builtin_prefetch((const void *)(address))
 #else
 #define INLINE static inline
+#define PREFETCH(address)
+#endif
+/* Without this, clang unrolls a short loop and vectorises the loop around it, with slow gathers. */
+#if defined(__clang__)
+#define KEEP_LOOP _Pragma("clang loop unroll(disable) vectorize_width(16)")
+#elif defined(__GNUC__)
+#define KEEP_LOOP _Pragma("GCC unroll 8")
+#else
+#define KEEP_LOOP
 #endif
 #define EACH(i, count) for (int i = 0; i < (count); i++)
 
@@ -119,34 +129,34 @@ INLINE void decode_moments(float *restrict values, const uint8_t *restrict codes
     for (int i = count; i < blocks * BLOCK; i++) values[i] = 0;
     EACH(block, blocks) {
         float scale = from_half(scales[block], BFLOAT16);
-        EACH(i, BLOCK) values[block * BLOCK + i] *= scale;
+        KEEP_LOOP EACH(i, BLOCK) values[block * BLOCK + i] *= scale;
     }
 }
 
 INLINE void encode_moments(const float *restrict values, uint8_t *restrict codes, uint16_t *restrict scales,
                            const uint32_t *restrict random, int is_signed, int count) {
     int blocks = (count + BLOCK - 1) / BLOCK, top = is_signed ? 127 : 255;
-    _Alignas(64) int32_t peaks[TILE / BLOCK], below[TILE];
+    _Alignas(64) int32_t peaks[TILE / BLOCK];
     _Alignas(64) float inverses[TILE / BLOCK], targets[TILE];
     EACH(block, blocks) {
         int32_t peak = 0;
-        EACH(i, BLOCK) peak = greatest(peak, size_of(values[block * BLOCK + i]));
+        KEEP_LOOP EACH(i, BLOCK) peak = greatest(peak, size_of(values[block * BLOCK + i]));
         peaks[block] = peak;
     }
     EACH(block, blocks) {
         scales[block] = (least(greatest(peaks[block], SMALLEST_NORMAL), LARGEST_BFLOAT16) + 0xFFFF) >> 16;
         inverses[block] = 1 / from_half(scales[block], BFLOAT16);
     }
-    EACH(block, blocks) EACH(j, BLOCK) {
+    EACH(block, blocks) KEEP_LOOP EACH(j, BLOCK) {
         int i = block * BLOCK + j;
         targets[i] = float_of(least(size_of(values[i]), LARGEST_BFLOAT16)) * inverses[block] * level(top, is_signed);
-        below[i] = least((int32_t)(is_signed ? sqrtf(targets[i]) : sqrtf(sqrtf(targets[i]))), top - 1);
     }
     EACH(i, count) {
-        float code = below[i], low = level(code, is_signed), high = level(code + 1, is_signed);
+        int32_t below = least((int32_t)(is_signed ? sqrtf(targets[i]) : sqrtf(sqrtf(targets[i]))), top - 1);
+        float code = below, low = level(code, is_signed), high = level(code + 1, is_signed);
         /* (12 random bits + 0.5) / 4096, made by placing them in the fraction of 1. */
         float chance = float_of(((is_signed ? random[i] << 3 : random[i] >> 9) & 0x7FF800) | 0x3F800400) - 1;
-        int32_t rounded = below[i] + (targets[i] - low > chance * (high - low));
+        int32_t rounded = below + (targets[i] - low > chance * (high - low));
         /* A second moment that rounded to 0 would make the next step enormous. */
         codes[i] = is_signed ? (values[i] < 0 ? -rounded : rounded) : greatest(rounded, least(size_of(values[i]), 1));
     }

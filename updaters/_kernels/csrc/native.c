@@ -45,8 +45,8 @@ INLINE double sum_squares(const void *data, int dtype, int count) {
     double sums[STREAMS][LANES] = {{0}}, sum = 0;
     int length = count / (STREAMS * LANES) * LANES;
     for (int at = 0; at < length; at += LANES) EACH(stream, STREAMS) {
-#pragma omp simd
-        EACH(i, LANES) sums[stream][i] += square_at(data, dtype, stream * length + at + i);
+        PREFETCH((uintptr_t)data + (stream * length + at) * (dtype == FLOAT32 ? 4 : 2) + 1024);
+        KEEP_LOOP EACH(i, LANES) sums[stream][i] += square_at(data, dtype, stream * length + at + i);
     }
     for (int at = STREAMS * length; at < count; at++) sum += square_at(data, dtype, at);
     EACH(stream, STREAMS) EACH(i, LANES) sum += sums[stream][i];
@@ -207,6 +207,9 @@ EXPORT int updaters_best_instruction_set(void) {
 
 /* ---- Sharing out the work */
 
+/* This is GOMP_parallel of the OpenMP runtime that torch has loaded, so the threads are torch's with any compiler. */
+typedef void Parallel(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+
 typedef struct {
     int64_t start;
     int row, count;
@@ -214,33 +217,62 @@ typedef struct {
 } Chunk;
 
 typedef struct {
-    Chunk *chunks; /* NULL if memory ran out. */
-    int64_t length, elements;
+    const void *rows; /* The jobs of a step, or the addresses of a norm's tensors. */
+    int dtype, set;
+    Chunk *chunks;
+    int64_t length, taken;
 } Work;
 
-static Work cut_into_chunks(const int64_t *counts, size_t stride, int rows) {
-    Work work = {0};
-    EACH(row, rows) work.elements += counts[row * stride];
-    work.chunks = malloc((work.elements / CHUNK + rows + 1) * sizeof(Chunk));
-    if (work.chunks) EACH(row, rows) {
-        int64_t count = counts[row * stride];
-        for (int64_t start = 0; start < count; start += CHUNK)
-            work.chunks[work.length++] = (Chunk){start, row, count - start < CHUNK ? count - start : CHUNK, 0};
-    }
-    return work;
+static int64_t take_chunk(Work *work) {
+#ifdef __GNUC__
+    return __atomic_fetch_add(&work->taken, 1, __ATOMIC_RELAXED);
+#else
+    return work->taken++; /* This compiler's platform has no `Parallel`. */
+#endif
 }
 
-EXPORT int updaters_job_size(void) { return sizeof(Job); }
-
-/* Both passes return 0, and have changed nothing, if memory ran out. */
-EXPORT int updaters_norms(const int64_t *table, int rows, int dtype, double *norms, int threads, int set) {
-    Work work = cut_into_chunks(table, 1, rows);
-    if (!work.chunks) return 0;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > WORTH_THREADS)
-    for (int64_t i = 0; i < work.length; i++) {
-        Chunk *chunk = &work.chunks[i];
-        chunk->sum = CHOOSE(norm, set)((const void *)table[rows + chunk->row], dtype, chunk->start, chunk->count);
+/* Returns the number of elements. `work->chunks` is NULL if memory ran out. */
+static int64_t cut_into_chunks(Work *work, const int64_t *counts, size_t stride, int rows) {
+    int64_t elements = 0;
+    EACH(row, rows) elements += counts[row * stride];
+    work->chunks = malloc((elements / CHUNK + rows + 1) * sizeof(Chunk));
+    if (work->chunks) EACH(row, rows) {
+        int64_t count = counts[row * stride];
+        for (int64_t start = 0; start < count; start += CHUNK)
+            work->chunks[work->length++] = (Chunk){start, row, count - start < CHUNK ? count - start : CHUNK, 0};
     }
+    return elements;
+}
+
+static void norm_chunks(void *argument) {
+    Work *work = argument;
+    for (int64_t i; (i = take_chunk(work)) < work->length;) {
+        Chunk *chunk = &work->chunks[i];
+        const void *data = (const void *)(intptr_t)((const int64_t *)work->rows)[chunk->row];
+        chunk->sum = CHOOSE(norm, work->set)(data, work->dtype, chunk->start, chunk->count);
+    }
+}
+
+/* It goes backwards, since the gradients that the norm read last are still in the cache. */
+static void step_chunks(void *argument) {
+    Work *work = argument;
+    for (int64_t i; (i = take_chunk(work)) < work->length;) {
+        const Chunk *chunk = &work->chunks[work->length - 1 - i];
+        const Job *job = (const Job *)work->rows + chunk->row;
+        CHOOSE(step, work->set)(job, factors_of(job), chunk->start, chunk->count);
+    }
+}
+
+EXPORT int updaters_row_size(void) { return sizeof(Job); }
+
+/* Both passes return 0, and have changed nothing, if memory ran out. `parallel` may be NULL.
+   The norms' table has all sizes, and then all addresses. */
+EXPORT int updaters_norms(const int64_t *table, int rows, int dtype, double *norms, Parallel *parallel, int threads,
+                          int set) {
+    Work work = {.rows = table + rows, .dtype = dtype, .set = set};
+    int64_t elements = cut_into_chunks(&work, table, 1, rows);
+    if (!work.chunks) return 0;
+    parallel && elements > WORTH_THREADS ? parallel(norm_chunks, &work, threads, 0) : norm_chunks(&work);
     EACH(row, rows + 1) norms[row] = 0;
     for (int64_t i = 0; i < work.length; i++) norms[work.chunks[i].row] += work.chunks[i].sum;
     EACH(row, rows) norms[rows] += norms[row];
@@ -249,17 +281,12 @@ EXPORT int updaters_norms(const int64_t *table, int rows, int dtype, double *nor
     return 1;
 }
 
-EXPORT int updaters_step(const Job *jobs, int rows, int threads, int set) {
-    Work work = cut_into_chunks(&jobs->count, sizeof *jobs / 8, rows);
+EXPORT int updaters_step(const Job *jobs, int rows, Parallel *parallel, int threads, int set) {
+    Work work = {.rows = jobs, .set = set};
+    int64_t elements = cut_into_chunks(&work, &jobs->count, sizeof *jobs / 8, rows);
     if (!work.chunks) return 0;
     EACH(row, rows) if (jobs[row].step) *jobs[row].step += 1;
-    /* Backwards, since the gradients that the norm read last are still in the cache. */
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (work.elements > WORTH_THREADS)
-    for (int64_t i = work.length - 1; i >= 0; i--) {
-        const Chunk *chunk = &work.chunks[i];
-        const Job *job = &jobs[chunk->row];
-        CHOOSE(step, set)(job, factors_of(job), chunk->start, chunk->count);
-    }
+    parallel && elements > WORTH_THREADS ? parallel(step_chunks, &work, threads, 0) : step_chunks(&work);
     free(work.chunks);
     return 1;
 }
