@@ -86,6 +86,18 @@ def assert_steps_as_the_reference(kernels, jobs, divisor=3.0, skip=None, ema_rat
         assert_close(job, other)
 
 
+def assert_counts_beyond_2_to_the_24(kernels, device=CPU):
+    """With 8-bit storage the count goes on to the next float32. Without, it stalls as torch's does."""
+    largest = torch.finfo(torch.float32).max
+    for before, after in ((2**24 - 1, 2**24), (2**24, 2**24 + 2), (2**25, 2**25 + 4), (largest, 2**24)):
+        kinds = ("adamw", "float32-8"), ("sgd", "bfloat16-8"), ("adamw", "float32-32")
+        jobs = [clone(make_job(*kind), device) for kind in kinds]
+        for job in jobs:
+            job.step.fill_(before)
+        assert_steps_as_the_reference(kernels, jobs)
+        assert [job.step.item() for job in jobs] == [after, after, max(before, 2**24)]
+
+
 def assert_trains_as_torch(kernels, settings, amsgrad=False):
     """Ten float32 steps from fresh state, against torch's own optimizer in float64."""
     job = make_job(settings, amsgrad=amsgrad)

@@ -12,6 +12,7 @@ from jobs import (
     CPU,
     SETTINGS,
     STORAGES,
+    assert_counts_beyond_2_to_the_24,
     assert_identical,
     assert_steps_as_the_reference,
     assert_trains_as_torch,
@@ -67,6 +68,10 @@ def test_a_first_step_amsgrad_other_gradient_dtypes_and_tensor_scalars(storage):
 
 def test_batches_of_several_jobs():
     assert_steps_as_the_reference(native, batches_of_several())
+
+
+def test_counts_beyond_2_to_the_24():
+    assert_counts_beyond_2_to_the_24(native)
 
 
 def test_a_skip_changes_nothing():

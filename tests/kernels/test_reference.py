@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from jobs import CPU, SETTINGS, assert_identical, assert_trains_as_torch, clone, every_job, make_job, step
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from updaters._kernels import reference
 from updaters._kernels.formats import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
@@ -46,6 +47,46 @@ def test_updates_far_below_a_half_weights_last_place_add_up(dtype):
         step(reference, [job], 1.0, None, 0.0)
     moved = 1.5 - decode_weight(job.weight, job.extra_bits).double().mean().item()
     assert moved == pytest.approx(50 * job.settings.lr, rel=0.02)
+
+
+@pytest.mark.parametrize("count", [0, 2**24 - 100, 2**24, 2**25])
+def test_every_weight_moves_at_its_rate_at_any_step_count(count):
+    """If the random bits repeated, three weights in four would stand still and the fourth would race."""
+    job = make_job("sgd", "bfloat16-8", (1_024,))
+    job.weight.fill_(1.5), job.extra_bits.zero_(), job.grad.fill_(1), job.step.fill_(count)
+    job.settings.lr = 2**-17  # A quarter of what the extra bits hold.
+    for _ in range(400):
+        step(reference, [job], 1.0, None, 0.0)
+    share = (1.5 - decode_weight(job.weight, job.extra_bits)) / (400 * job.settings.lr)
+    assert share.min() > 0.5 and share.max() < 1.5
+
+
+@pytest.mark.parametrize(("count", "steps"), [(1, 1), (2**24 - 1, 2**24 - 1), (2**24, 2**24), (2**24 + 6, 2**24 + 3)])
+def test_the_random_bits_are_a_fixed_hash_of_the_number_of_steps(count, steps):
+    def mix(word):
+        word = (word ^ word >> 16) * 0x21F0AAAD % 2**32
+        word = (word ^ word >> 15) * 0x735A2D97 % 2**32
+        return word ^ word >> 15
+
+    assert random_bits(torch.tensor(float(count)), 5, 2).tolist() == [mix(mix(steps) + place) for place in (5, 6)]
+
+
+def test_on_mps_the_step_needs_no_float64_and_nothing_from_the_host(monkeypatch):
+    """Meta tensors stand in for MPS, and cannot be read on the host."""
+    jobs, seen = [clone(job, torch.device("meta")) for job in every_job((70,))], set()
+    divisor, skip = torch.ones((), device="meta"), torch.ones((), dtype=torch.bool, device="meta")
+
+    class Results(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            seen.add((result.device.type, result.dtype))
+            return result
+
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    with Results():
+        step(reference, jobs, divisor, skip, 0.5)
+    devices, dtypes = zip(*seen, strict=True)
+    assert set(devices) == {"meta"} and torch.float64 not in dtypes
 
 
 def fresh_8_bit_adam(length):

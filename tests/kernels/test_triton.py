@@ -10,7 +10,9 @@ import os
 import re
 import subprocess
 import sys
+from array import array
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from jobs import (
     SETTINGS,
     STORAGES,
     assert_close,
+    assert_counts_beyond_2_to_the_24,
     assert_identical,
     assert_steps_as_the_reference,
     batches_of_several,
@@ -155,6 +158,9 @@ class TestResults:
             job.step.fill_(count)
         assert_steps_as_the_reference(gpu, jobs)
         assert [job.step.item() for job in jobs] == [count + 1] * 2
+
+    def test_counts_beyond_2_to_the_24(self, device):
+        assert_counts_beyond_2_to_the_24(gpu, device)
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
     def test_the_rate_and_a_huge_divisor_are_read_on_the_device(self, device, dtype):
@@ -341,6 +347,16 @@ def test_the_same_few_launches_serve_any_tensors_and_settings(compile_for):
         updates.append([kernel.hash for kernel in launched])
         launched.clear()
     assert len(updates[0]) == 4 and updates[0] == updates[1] == updates[2]
+
+
+def test_a_table_goes_to_a_gpu_from_pinned_memory(monkeypatch):
+    """On ROCm, a copy from other memory waits whatever `non_blocking` says."""
+    source = Mock(**{"data_ptr.return_value": (memory := torch.zeros(2, dtype=torch.int64)).data_ptr()})
+    monkeypatch.setattr(torch, "empty", empty := Mock(return_value=source))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    gpu._upload(array("q", [7, 8]), torch.device("cuda", 1))
+    assert empty.call_args.kwargs["pin_memory"] and memory.tolist() == [7, 8]
+    source.to.assert_called_once_with(torch.device("cuda", 1), non_blocking=True)
 
 
 def test_unavailable_names_the_cause(monkeypatch):

@@ -11,6 +11,17 @@ from .job import BLOCK
 _WORD = 0xFFFFFFFF
 # Moves a float32's exponent to a float16's.
 _REBIAS = 112 << 23
+_BITS_OF_2_TO_THE_24 = 0x4B800000
+
+
+def next_count(step: Tensor) -> Tensor:
+    """The step count of 8-bit storage, one step later.
+
+    Adding 1 would stall at 2**24, and the random bits would repeat. So from there it goes on to the next float32,
+    and after the last one it returns to 2**24.
+    """
+    count = torch.where(step < 2**24, step + 1, (step.view(torch.int32) + 1).view(torch.float32))
+    return torch.where(count.isfinite(), count, 2**24)
 
 
 def random_bits(step: Tensor, start: int, count: int) -> Tensor:
@@ -19,7 +30,8 @@ def random_bits(step: Tensor, start: int, count: int) -> Tensor:
     The lowest 8 round the weight, the next 12 the first moment, and the highest 12 the second.
     """
     places = torch.arange(start, start + count, device=step.device)
-    return _mix((places + _mix(step.long() & _WORD)) & _WORD)
+    steps = torch.where(step < 2**24, step.long(), step.view(torch.int32) - _BITS_OF_2_TO_THE_24 + 2**24)
+    return _mix((places + _mix(steps & _WORD)) & _WORD)
 
 
 def _mix(word: Tensor) -> Tensor:

@@ -6,11 +6,14 @@ Nothing here waits for the device. Triton is imported at the first launch.
 import ctypes
 import importlib.util
 import os
+import shutil
+import sysconfig
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,6 +37,23 @@ def unavailable(device: torch.device) -> str | None:
         return f"TRITON_INTERPRET=1 runs them on CPU tensors only, and these are on {device}"
     if not interpreted and device.type != "cuda":
         return f"Triton needs a CUDA or ROCm device (or TRITON_INTERPRET=1 on the CPU), and the tensors are on {device}"
+    return None
+
+
+def missing_build_tool() -> str | None:
+    """What Triton lacks to compile the C code that launches kernels. It looks where `triton.runtime.build` does."""
+    from triton import knobs
+
+    if knobs.build.impl or knobs.runtime.interpret:
+        return None
+    if (compiler := os.environ.get("CC")) is not None and not shutil.which(compiler):
+        return f"Triton needs a C compiler, and CC={compiler!r} is not a program (correct CC, or unset it)"
+    if compiler is None and not (shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and found none (install gcc or clang, or set CC)"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    folders = sysconfig.get_paths(scheme)["include"], *knobs.build.backend_dirs
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        return f"Triton needs Python.h, which is not in {folders[0]} (install Python's headers, such as python3-dev)"
     return None
 
 

@@ -52,7 +52,7 @@ class Job:
     grad: Tensor
     """float32 or half. It is never written."""
     step: Tensor | None = None
-    """The float32 count of steps, which the kernel raises by one. Adam and all 8-bit storage need it."""
+    """The float32 count of steps, which the kernel raises. Adam and all 8-bit storage need it. See `next_count`."""
     exp_avg: Tensor | None = None
     """float32, or int8 with `exp_avg_scale`. For SGD, the momentum buffer if there is one."""
     exp_avg_sq: Tensor | None = None

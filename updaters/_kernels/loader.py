@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import gpu, native
 from .job import Kernels
-from .verify import agrees
+from .verify import RAISED, agrees
 
 
 class KernelLookup(NamedTuple):
@@ -17,8 +17,13 @@ class KernelLookup(NamedTuple):
     """Why there are none."""
     broken: bool = False
     """Whether they are there, but wrong."""
-    slower: bool = False
-    """Whether torch's fused step is faster than they are."""
+    fixable: bool = False
+    """Whether they are meant for this device, and the user could mend what `reason` names."""
+
+    @property
+    def slower(self) -> bool:
+        """Whether torch's fused step is faster now, because it has several threads and the native kernel has one."""
+        return self.kernels is native and native.thread_pool() is None and torch.get_num_threads() > 1
 
 
 @cache
@@ -26,19 +31,23 @@ def native_kernels(device: torch.device) -> KernelLookup:
     if device.type != "cpu":
         return KernelLookup(None, f"the native kernel runs on the CPU, and the model is on {device}")
     if not native.load():
-        return KernelLookup(None, "the package was installed without a C compiler, so it has no native kernel")
+        reason = "the package was installed without a C compiler, so it has no native kernel"
+        return KernelLookup(None, reason, fixable=True)
     return _verified(native, device)
 
 
 @cache
 def triton_kernels(device: torch.device) -> KernelLookup:
     reason = gpu.unavailable(device)
-    return KernelLookup(None, reason) if reason else _verified(gpu, device)
+    return KernelLookup(None, reason, fixable=device.type == "cuda") if reason else _verified(gpu, device)
 
 
 def _verified(kernels: Kernels, device: torch.device) -> KernelLookup:
     with _disable_current_modes(), torch.inference_mode(False):
         difference = agrees(kernels, device)
+    # Build tools are looked for only after a launch has failed, since with a warm cache Triton needs none.
+    if difference and difference.startswith(RAISED) and kernels is gpu and (reason := gpu.missing_build_tool()):
+        return KernelLookup(None, reason, fixable=True)
     if difference:
         return KernelLookup(None, f"they failed their check. {difference.rstrip('.')}", broken=True)
     return KernelLookup(kernels)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import merged
-from .formats import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
+from .formats import decode_moment, decode_weight, encode_moment, encode_weight, next_count, random_bits
 from .job import BLOCK, Batch, Job, flat
 
 # A tensor is stepped in pieces of this length, which bounds the memory of the temporaries.
@@ -22,15 +22,18 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
     for job in chain.from_iterable(map(Batch.jobs, batches)):
         if job.step is not None:
-            job.step.add_(1 if skip is None else ~skip)
+            _Piece(0, skip).write(job.step, next_count(job.step) if _has_8_bits(job) else job.step + 1)
         for start in range(0, job.weight.numel(), _PIECE):
             _step_piece(job, _Piece(start, skip), divisor, ema_rate)
 
 
+def _has_8_bits(job: Job) -> bool:
+    return job.exp_avg_scale is not None or job.extra_bits is not None
+
+
 def _step_piece(job: Job, piece: "_Piece", divisor: float | Tensor, ema_rate: float) -> None:
     settings, half = job.settings, piece.of(job.weight)
-    eight_bit = job.exp_avg_scale is not None or job.extra_bits is not None
-    bits = random_bits(job.step, piece.start, len(half)) if eight_bit and job.step is not None else None
+    bits = random_bits(job.step, piece.start, len(half)) if _has_8_bits(job) and job.step is not None else None
     if job.master is not None:
         weight = piece.of(job.master)
         weight = merged(half, weight) if job.model_write_wins else weight

@@ -23,7 +23,7 @@ MAX_NORM_PROGRAMS = 2048
 
 BLOCK = tl.constexpr(job.BLOCK)
 FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(3))  # The places in `job.DTYPES`.
-REBIAS = tl.constexpr(112 << 23)
+REBIAS, BITS_OF_2_TO_THE_24 = tl.constexpr(112 << 23), tl.constexpr(0x4B800000)
 SMALLEST_NORMAL, LARGEST_BFLOAT16 = tl.constexpr(0x00800000), tl.constexpr(0x7F7F0000)
 
 # The columns of `table.step_rows`. An address is 0 where there is no such tensor.
@@ -131,9 +131,13 @@ def prepare_step(table):
 
         if tl.load(row + STEP) != 0:
             counter = _vector(row, STEP, tl.float32, False)
-            count = tl.load(counter) + 1
+            before = tl.load(counter)
+            count = before + 1
+            if (before >= 2.0**24) & ((tl.load(row + EXP_AVG_SCALE) | tl.load(row + EXTRA_BITS)) != 0):
+                count = _from_bits(_to_bits(before) + 1)  # `formats.next_count` explains this.
+                count = tl.where(count < float("inf"), count, 2.0**24)
             tl.store(counter, count)
-            steps = count.to(tl.int64)
+            steps = tl.where(count < 2.0**24, count.to(tl.int32), _to_bits(count) - BITS_OF_2_TO_THE_24 + 2**24)
             tl.store(row + SEED, _mix(steps.to(tl.uint32)).to(tl.int64))
             if tl.load(row + EXP_AVG_SQ) != 0:
                 correction = tl.sqrt(1 - _power(tl.load(numbers + BETA2), steps))
@@ -203,7 +207,7 @@ def _step_tiles(
 
     while start < end:
         # A tile has a row for each block, so that the work on a scale is done once for a row.
-        blocks = (start >> 5) + tl.arange(0, tile // BLOCK)
+        blocks = (start >> 5) + tl.arange(0, tile // BLOCK)  # A shift is cheaper than a signed division by BLOCK.
         places = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
         inside, block_inside = places < end, blocks * BLOCK < end
 
@@ -238,10 +242,10 @@ def _step_tiles(
             if amsgrad:
                 square = tl.maximum(peak, square, tl.PropagateNan.ALL)
                 _store(peaks + places, square, inside, whole)
-            if eight_bit:  # Beside 8-bit rounding, the error of the fast root and division is nothing.
-                direction = mean / (tl.maximum(tl.sqrt(square), tl.abs(mean) * min_spread, tl.PropagateNan.ALL) + eps)
-            else:
-                direction = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
+            spread = tl.sqrt_rn(square)
+            if eight_bit:
+                spread = tl.maximum(spread, tl.abs(mean) * min_spread, tl.PropagateNan.ALL)
+            direction = tl.div_rn(mean, spread + eps)
         elif momentum:
             mean = tl.where(first_step, grad, mean + gain1 * grad)
             direction = tl.where(nesterov, grad + beta1 * mean, mean)

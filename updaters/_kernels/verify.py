@@ -8,8 +8,9 @@ from torch import Tensor, bfloat16, float16, float32
 
 from . import reference
 from .formats import decode_weight, encode_moment, encode_weight
-from .job import Batch, Job, Kernels, Settings
+from .job import TENSOR_FIELDS, Batch, Job, Kernels, Settings
 
+RAISED = "The kernels raised"
 _CPU = torch.device("cpu")
 # Long enough for a kernel's full blocks, with a tail that is no whole block.
 _LENGTH = 2_101
@@ -21,7 +22,7 @@ def agrees(kernels: Kernels, device: torch.device) -> str | None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return _compare_norms(kernels, device) or _compare_steps(kernels, device)
     except Exception as error:
-        return f"The kernels raised {type(error).__name__}: {error}"
+        return f"{RAISED} {type(error).__name__}: {error}"
 
 
 def _compare_norms(kernels: Kernels, device: torch.device) -> str | None:
@@ -97,8 +98,7 @@ def sample_job(
 
 
 def tensors_of(job: Job) -> dict[str, Tensor]:
-    values = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(job, name)) is not None}
 
 
 def copy_job(job: Job, device: torch.device) -> Job:

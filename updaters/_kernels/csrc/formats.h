@@ -83,6 +83,15 @@ INLINE uint32_t mix(uint32_t word) {
     return word ^ word >> 15;
 }
 
+INLINE float next_count(float step) {
+    float count = step < 0x1p24f ? step + 1 : float_of(bits_of(step) + 1);
+    return isfinite(count) ? count : 0x1p24f;
+}
+
+INLINE uint32_t seed_of(float step) {
+    return mix(step < 0x1p24f ? (uint32_t)(int64_t)step : bits_of(step) - bits_of(0x1p24f) + (1 << 24));
+}
+
 /* ---- A half weight with 8 extra bits */
 
 INLINE void decode_weights(float *restrict values, const uint16_t *restrict halves, const int8_t *restrict extra_bits,

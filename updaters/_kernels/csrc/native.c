@@ -86,7 +86,7 @@ static Factors factors_of(const Job *job) {
         .eps = job->eps,
         .min_spread = job->min_spread,
         .ema_rate = job->ema_rate,
-        .seed = mix((uint32_t)(int64_t)step),
+        .seed = seed_of(step),
     };
 }
 
@@ -285,7 +285,8 @@ EXPORT int updaters_step(const Job *jobs, int rows, Parallel *parallel, int thre
     Work work = {.rows = jobs, .set = set};
     int64_t elements = cut_into_chunks(&work, &jobs->count, sizeof *jobs / 8, rows);
     if (!work.chunks) return 0;
-    EACH(row, rows) if (jobs[row].step) *jobs[row].step += 1;
+    for (const Job *job = jobs; job < jobs + rows; job++)
+        if (job->step) *job->step = job->exp_avg_scale || job->extra_bits ? next_count(*job->step) : *job->step + 1;
     parallel && elements > WORTH_THREADS ? parallel(step_chunks, &work, threads, 0) : step_chunks(&work);
     free(work.chunks);
     return 1;
