@@ -5,6 +5,7 @@ import json
 import random
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,6 +62,7 @@ def read_sequences(path: Path | None, tokenizer: Any, longest: int) -> list[list
         with blame(f"cannot read {path} as text; save it as UTF-8"):
             raw = path.read_bytes()
             text = raw.decode(json.detect_encoding(raw))  # UTF-8, UTF-16 or UTF-32
+    text = unicodedata.normalize("NFC", text)  # An accent that is stored apart from its letter would be other tokens.
     paragraphs = [" ".join(each.split()) for each in re.split(r"\n\s*\n", "\n".join(text.splitlines()))]
     encoded = tokenizer(paragraphs, verbose=False)["input_ids"]
     pieces = [each[start : start + longest] for each in encoded for start in range(0, len(each), longest)]
@@ -96,6 +98,9 @@ def main(args: argparse.Namespace) -> None:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         sequences = read_sequences(args.text, tokenizer, args.max_length)
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.model_dtype or "float32")
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions and max(map(len, sequences)) > positions + 1:  # The last token is only predicted.
+        raise UserError(f"--model {args.model} reads at most {positions} tokens. Pass that or less as --max-length.")
     with blame("flags"):
         model.to(resolve_device(args.device)).train()
         updater = create_updater_from_args(model, torch.optim.AdamW(model.parameters(), lr=args.lr), args)

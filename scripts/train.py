@@ -1,6 +1,7 @@
 """Train a timm model. With no arguments: a small ResNet on scikit-learn's handwritten digits."""
 
 import argparse
+import copy
 import math
 import sys
 from pathlib import Path
@@ -64,7 +65,11 @@ def build(args: argparse.Namespace, data: Data, ranks: Ranks) -> tuple[nn.Module
         model = timm.create_model(args.model, pretrained=args.pretrained, num_classes=len(data.classes))
     with blame(f"--model {args.model} cannot take these images (see --img-size)"), torch.no_grad():
         data.prepare_for(model, args.img_size)
-        model.eval()(data.val[0][0].unsqueeze(0))
+        model.eval()(image := data.val[0][0].unsqueeze(0))
+    if min(args.batch_size, len(data.train) // ranks.size) == 1:
+        fix = "Raise --batch-size or --img-size" if args.batch_size == 1 else "Add training images"
+        with blame(f"--model {args.model} cannot train on batches of one image, as BatchNorm needs more. {fix}"):
+            copy.deepcopy(model).train()(image)
     halves = {"bf16-true": "bfloat16", "fp16-true": "float16", "16-true": "float16"}
     model.to(ranks.device, getattr(torch, args.model_dtype or halves.get(str(args.precision).lower(), "float32")))
     with blame(f"--opt {args.opt}"):
@@ -88,7 +93,7 @@ def add_schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: 
 
 def main(args: argparse.Namespace, ranks: Ranks) -> None:
     folder = output.choose_folder(args.output, args.resume, args.model)
-    data = load_folder(args.data_dir) if args.data_dir else load_digits(args.img_size)
+    data = load_folder(args.data_dir, args.white_level) if args.data_dir else load_digits(args.img_size)
     model, updater = build(args, data, ranks)
     share = ranks.rank, ranks.size, args.workers
     updates_per_epoch = math.ceil(len(data.train_loader(args.batch_size, 0, *share)) / updater.accum_steps)
@@ -130,6 +135,7 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, help="an image folder with train/ and val/ (default: the digits)")
+    parser.add_argument("--white-level", type=float, help="white in images of over 8 bits, such as 4095 for 12 bits")
     parser.add_argument("--model", default="test_resnet", help="any timm model (default: %(default)s)")
     parser.add_argument("--pretrained", action="store_true")
     parser.add_argument("--img-size", type=int, help="default: 32 for the digits, else the model's own")
@@ -148,8 +154,9 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--resume", type=Path, help=f"the {output.CHECKPOINT} of an earlier run")
     add_updater_args(parser)
     args = parser.parse_args()
-    for name, least in {"epochs": 1, "batch_size": 1, "warmup_epochs": 0, "workers": 0}.items():
-        if getattr(args, name) < least:
+    limits = {"epochs": 1, "batch_size": 1, "img_size": 1, "white_level": 1, "warmup_epochs": 0, "workers": 0}
+    for name, least in limits.items():
+        if getattr(args, name) is not None and not getattr(args, name) >= least:
             raise UserError(f"--{name.replace('_', '-')} {getattr(args, name)} is too small. Pass {least} or more.")
     if not 0 <= args.model_ema_decay < 1:
         raise UserError(f"--model-ema-decay {args.model_ema_decay} is out of range. Pass a number from 0 to below 1.")

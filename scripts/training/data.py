@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,10 @@ def load_digits(size: int | None = None) -> Data:
     return Data(train, val, classes=list(map(str, digits.target_names)))
 
 
-def load_folder(root: Path) -> Data:
+def load_folder(root: Path, white_level: float | None = None) -> Data:
     """The classes are the training folders that hold an image, numbered in the order of their names."""
     left_out: Counter[str] = Counter()
-    train, val = (_load_split(root, names, left_out) for names in (TRAIN_NAMES, VAL_NAMES))
+    train, val = (_load_split(root, names, left_out, white_level) for names in (TRAIN_NAMES, VAL_NAMES))
     classes, val_classes = (sorted({split.classes[label] for label in split.targets}) for split in (train, val))
     if unknown := sorted(set(val_classes) - set(classes)):
         raise UserError(f"{Path(val.root, unknown[0])} is a class that {train.root} has no image of.")
@@ -73,7 +74,7 @@ def load_folder(root: Path) -> Data:
     return Data(train, val, classes, left_out)
 
 
-def _load_split(root: Path, names: tuple[str, ...], left_out: Counter[str]) -> ImageFolder:
+def _load_split(root: Path, names: tuple[str, ...], left_out: Counter[str], white_level: float | None) -> ImageFolder:
     folder = next((root / name for name in names if (root / name).is_dir()), root / names[0])
     for needed in (root, folder):
         if not needed.is_dir():
@@ -85,7 +86,8 @@ def _load_split(root: Path, names: tuple[str, ...], left_out: Counter[str]) -> I
         return not reason
 
     with blame(f"cannot read {folder}"):
-        split = ImageFolder(folder, loader=read_image, is_valid_file=is_image, allow_empty=True)
+        read = partial(read_image, white_level=white_level)
+        split = ImageFolder(folder, loader=read, is_valid_file=is_image, allow_empty=True)
     if not split.samples:
         raise UserError(f"{folder} has no images in its class folders. Save them as JPEG or PNG.")
     return split

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import pickle
 import time
 import zipfile
 from collections.abc import Iterator
@@ -41,11 +42,8 @@ def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
 def load_checkpoint(
     path: Path, classes: list[str], model: nn.Module, updater: Updater, updates_per_epoch: int
 ) -> History:
-    with blame(f"{path} is damaged, or is no checkpoint"):
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
-            if damaged := archive.testzip():
-                raise ValueError(f"{damaged} fails its checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    with blame(f"{path} is damaged, or is not the {CHECKPOINT} that this script writes"):
+        checkpoint = _read_checkpoint(path)
         history = History(**checkpoint["history"])
     _check_classes(path, checkpoint.get("classes", classes), classes)  # The first release saved no names.
     with blame(f"{path} was saved with other classes or other flags (--model {checkpoint.get('arch')})"):
@@ -58,6 +56,23 @@ def load_checkpoint(
         if saved != wanted[flag]:
             raise UserError(f"{path} was saved with {flag} {saved}, and a resumed run keeps that. Pass the same.")
     return history
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    fix = f"--resume needs the {CHECKPOINT} that this script writes."
+    with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds Python objects, such as a whole model or timm's arguments. {fix}") from None
+    keys = checkpoint if isinstance(checkpoint, dict) else {}
+    if "optimizer" not in keys:
+        raise UserError(f"{path} has no optimizer state. Weights alone are not a run to resume: {fix}")
+    if missing := [key for key in ("state_dict", "history") if key not in keys]:
+        raise UserError(f"{path} is another program's checkpoint, with no {' and no '.join(missing)}. {fix}")
+    return checkpoint
 
 
 def _check_classes(path: Path, saved: list[str], found: list[str]) -> None:

@@ -41,6 +41,11 @@ def test_text_files_read_alike_however_they_were_saved(tmp_path, encoding, mark,
     assert read(tmp_path / "text") == ["é b", " c", "d🙂"]
 
 
+def test_an_accent_reads_alike_as_one_character_or_two(tmp_path):
+    (tmp_path / "text").write_text("e\u0301te\u0301", encoding="utf-8")
+    assert read(tmp_path / "text") == ["\xe9t\xe9"]
+
+
 def test_a_code_page_is_refused_and_not_guessed(tmp_path):
     (tmp_path / "text").write_bytes("é bc".encode("cp1252"))
     with pytest.raises(UserError, match="save it as UTF-8"):
@@ -66,6 +71,14 @@ def test_the_script_trains_on_8_bit_state_and_shows_what_it_watches(tmp_path, mo
     assert spy.call_args.args[0].state_bits == 8
     assert losses[-1] < losses[0] / 2
     assert out.count("largest update_ratio/transformer.") == 2
+
+
+def test_sequences_that_are_too_long_for_the_model_name_the_flag(tmp_path, monkeypatch):
+    _, flags = base_model_and_flags(tmp_path)
+    (tmp_path / "text").write_text("a" * 1026)
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--max-length", "2048"])
+    with pytest.raises(UserError, match=r"at most 1024 tokens.*--max-length"):
+        finetune_lm.main(finetune_lm.parse_args())
 
 
 def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Image folders as people have them, read by `scripts/train.py`."""
 
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -86,7 +88,61 @@ def test_16_bit_grey_keeps_its_shades(tmp_path, suffix):
     assert np.array_equal(read_image(tmp_path / f"grey{suffix}"), np.dstack([shades] * 3))
 
 
-@pytest.mark.parametrize("value", [np.float32(0.5), np.int32(30_000)])
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
+@pytest.mark.parametrize("white", [255, 1023, 4095])
+def test_16_bit_grey_that_fills_few_bits_needs_its_white_level(tmp_path, suffix, white):
+    path = tmp_path / f"grey{suffix}"
+    Image.fromarray(np.array([[0, white // 3, white]], np.uint16)).save(path)
+    with pytest.raises(UserError, match=rf"grey.*from 0 to {white}, .*--white-level"):
+        read_image(path)
+    assert np.asarray(read_image(path, white))[0, :, 0].tolist() == [0, 85, 255]
+    assert np.asarray(read_image(path, 65535)).max() == round(white / 257)
+    with pytest.raises(UserError, match="scale of 0 to 100"):
+        read_image(path, 100)
+
+
+def save_16_bit_colour(path, pixel):
+    """Pillow cannot write such a PNG."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header, row = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, *pixel)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+    return path
+
+
+@pytest.mark.parametrize("white", [255, 4095])
+def test_16_bit_colour_is_read_only_on_the_full_scale(tmp_path, white):
+    assert read_image(save_16_bit_colour(tmp_path / "a.png", (65535, 100 * 257, 0))).getpixel((0, 0)) == (255, 100, 0)
+    dark = save_16_bit_colour(tmp_path / "a.png", (white, 0, 0))
+    for level in (None, white):
+        with pytest.raises(UserError, match=r"a\.png.*16-bit colour.*Save it with 8 bits"):
+            read_image(dark, level)
+    assert read_image(dark, 65535).getpixel((0, 0)) == (white // 256, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("RGBA", ".png"), ("LA", ".png"), ("P", ".png"), ("RGBA", ".gif"), ("RGBA", ".webp"), ("RGBA", ".tif")],
+)
+@pytest.mark.parametrize("ink", [0, 255], ids=["black", "white"])
+def test_a_drawing_on_a_transparent_background_is_visible(tmp_path, mode, suffix, ink):
+    drawn = np.eye(8, dtype=bool)
+    pixels = np.dstack([np.full((8, 8, 3), ink), drawn * 255]).astype(np.uint8)
+    Image.fromarray(pixels).convert(mode).save(tmp_path / f"drawing{suffix}", lossless=True)
+    seen = np.asarray(read_image(tmp_path / f"drawing{suffix}"), dtype=int)
+    assert np.abs(seen - np.where(drawn, ink, 255 - ink)[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize(("alpha", "seen"), [(255, (200, 0, 0)), (51, (244, 204, 204)), (0, (200, 0, 0))])
+def test_a_colour_is_blended_with_white_unless_nothing_would_be_left(tmp_path, alpha, seen):
+    Image.new("RGBA", (2, 2), (200, 0, 0, alpha)).save(tmp_path / "red.png")
+    assert read_image(tmp_path / "red.png").getpixel((0, 0)) == seen
+
+
+@pytest.mark.parametrize("value", [*np.float32([0.5, 1.02, np.nan]), *np.int32([30_000, -1000])], ids=str)
 def test_32_bit_grey_is_read_only_on_a_scale_to_255(tmp_path, value):
     Image.fromarray(np.full((2, 2), 100, value.dtype)).save(tmp_path / "grey.tif")
     assert read_image(tmp_path / "grey.tif").getpixel((0, 0)) == (100, 100, 100)

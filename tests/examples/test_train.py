@@ -1,16 +1,19 @@
 """`scripts/train.py`."""
 
+import argparse
 import json
 import math
 import shutil
 import sys
 import time
 
+import numpy as np
 import pytest
 import timm
 import torch
 from disk import files_limited_to
 from PIL import Image
+from safetensors.torch import save_file
 
 import train
 from helpers import assert_identical
@@ -162,6 +165,45 @@ def test_a_truncated_validation_image_is_found_before_training(call, tmp_path, c
     assert "epoch 0" not in capsys.readouterr().err
 
 
+def test_the_white_level_reaches_the_loaders_workers(call, tmp_path):
+    for split in ("train", "val"):
+        Image.fromarray(np.full((8, 8), 4095, np.uint16)).save(tmp_path / "data" / split / "red" / "z.png")
+    with pytest.raises(UserError, match=r"z\.png.*--white-level"):
+        call()
+    assert len(summary(call("--white-level", 4095, "--workers", 1))) == 1
+
+
+def test_batches_of_one_image_are_refused_only_where_batchnorm_cannot_take_them(call, tmp_path):
+    with pytest.raises(UserError, match=r"BatchNorm needs more\. Raise --batch-size or --img-size"):
+        call("-b", 1)
+    saved = checkpoint(call("-b", 1, "--img-size", 64))
+    assert saved["updater"]["num_updates"] == saved["state_dict"]["bn1.num_batches_tracked"] == 18
+    for split in ("train", "val"):
+        for image in sorted((tmp_path / "data" / split).rglob("*.png"))[:-1]:
+            image.unlink()
+    with pytest.raises(UserError, match=r"BatchNorm needs more\. Add training images"):
+        call(folder="new")
+
+
+def test_a_file_that_is_no_run_of_this_script_is_named_for_what_it_is(call, tmp_path):
+    model = torch.nn.Linear(1, 1)
+    timms = {"state_dict": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters()).state_dict()}
+    for content, named in [
+        (model.state_dict(), "Weights alone"),
+        ({"state_dict": model.state_dict(), "epoch": 3}, "Weights alone"),
+        (model.weight, "Weights alone"),
+        (model, "a whole model"),
+        ({**timms, "args": argparse.Namespace()}, "timm's arguments"),
+        (timms, "another program's checkpoint, with no history"),
+    ]:
+        torch.save(content, tmp_path / "other.pth")
+        with pytest.raises(UserError, match=rf"other\.pth .*{named}.* --resume needs the last\.pth\.tar"):
+            call("--resume", tmp_path / "other.pth")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"not the last\.pth\.tar that this script writes"):
+        call("--resume", tmp_path / "model.safetensors")
+
+
 def test_files_that_are_left_out_are_counted_aloud(call, tmp_path, capsys):
     (tmp_path / "data" / "train" / "red" / "photo.heic").touch()
     call()
@@ -217,6 +259,8 @@ def test_mistakes_get_one_line_and_overwrite_nothing(call, tmp_path):
         (["--opt", "no_such_opt"], "new", "no_such_opt"),
         (["--amp", "--precision", "fp32"], "new", "contradict"),
         (["--epochs", 0], "new", "--epochs 0"),
+        (["--img-size", 0], "new", "--img-size 0"),
+        (["--white-level", 0], "new", "--white-level 0"),
     ]:
         with pytest.raises(UserError) as caught:
             call(*flags, folder=where)
