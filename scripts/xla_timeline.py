@@ -19,7 +19,7 @@ from matplotlib.patches import Patch
 from torch import Tensor, nn
 
 from updaters import UpdaterXla
-from updaters._step.undoing import UndoingStepper
+from updaters._xla.undoing import UndoingStepper
 from updaters.devices import import_xla
 
 COLOURS = {

@@ -229,7 +229,7 @@ def test_the_kernel_gets_no_float64_rate_on_the_device(cls, gpus):
     updater.optimizer.param_groups[0]["lr"] = rate
     calls = fused(one_update(updater))
     updater.flush()
-    assert [call["lr"].dtype for call in calls] in ([torch.float32], []), "it is narrowed, or takes torch's plain step"
+    assert [call["lr"].dtype for call in calls] == [torch.float32]
     assert updater.optimizer.param_groups[0]["lr"] is rate
     assert updater.num_updates == 1
 

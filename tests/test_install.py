@@ -48,11 +48,11 @@ def test_a_wheel_that_is_built_from_the_sdist_has_the_kernel_and_suits_any_pytho
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="The compiler is wrapped in a shell script.")
-def test_a_git_url_builds_the_kernel_even_without_openmp(project, tmp_path):
+def test_a_git_url_builds_the_kernel(project, tmp_path):
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
         subprocess.run(["git", *command.split()], cwd=project, check=True, capture_output=True)
     compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@" -O1\n')  # -O1 is quick.
+    compiler.write_text('#!/bin/sh\nexec cc "$@" -O1\n')  # -O1 is quick.
     compiler.chmod(0o755)
     assert has_working_kernel(f"git+{project.as_uri()}", tmp_path, CC=str(compiler))
 

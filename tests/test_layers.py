@@ -12,8 +12,16 @@ def imported_parts(file):
     """The top-level modules and folders of the package that a file imports from."""
     depth = len(file.relative_to(PACKAGE).parts)
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == depth and node.module:
-            yield node.module.partition(".")[0]
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level in (0, depth):
+            module = ".".join(filter(None, ["updaters" if node.level else "", node.module]))
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for package, part in (name.split(".")[:2] for name in names if "." in name):
+            if package == "updaters" and ((PACKAGE / part).is_dir() or (PACKAGE / f"{part}.py").exists()):
+                yield part
 
 
 def test_each_part_imports_only_from_the_rows_below_it():

@@ -1,5 +1,6 @@
 """Everything between a loss and the next forward pass, in one call: `updater.apply(loss)`."""
 
+from . import hooks  # noqa: F401
 from ._base.warnings import UpdaterWarning
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import resolve_device

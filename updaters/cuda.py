@@ -7,14 +7,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from ._base.contexts import PlainModes
-from ._base.scalars import Scalar
+from ._base.outcome import FetchedOutcome, Later, Outcome
 from ._base.tensors import is_dtensor, map_tensors
-from ._base.verdict import FetchedVerdict, Later, Verdict
-from ._followers.followers import Pending
-from ._gradients.norms import Norms, kernel_norms, measure_each, measure_now
-from ._gradients.window import unread_weight
-from ._kernels.loader import Found, triton_kernels
+from ._kernels.loader import KernelLookup, triton_kernels
+from ._post_step.post_step import Pending
 from .updater import Updater, UpdaterWithScaler
 
 T = TypeVar("T")
@@ -28,51 +24,38 @@ class UpdaterCuda(Updater):
     device has the next forward pass to work on. Over a CPU model the same lines run, with the same delays.
     """
 
-    _defers: ClassVar[bool] = True
-
-    def _to_scalar(self, value: Scalar) -> Scalar:
-        return value
-
-    def _measure(self, tensors: list[Tensor], order: float) -> Norms:
-        if tensors[0].is_cpu and self._device.type != "cpu":  # Reading offloaded gradients stalls no device.
-            return measure_now(tensors, order)
-        each = kernel_norms(self._kernels().kernels, tensors, order)
-        return measure_each(tensors, order) if each is None else Norms(each[-1], each)
-
-    def _check_weight(self, weight: Scalar) -> Scalar:
-        return unread_weight(weight, self._device)
-
-    def _find_kernels(self) -> Found:
-        if self.fuse == "kernels" or self.state_bits == 8:
-            return triton_kernels(self._device)
-        return Found(None, "torch's fused step is the default until ours has been timed on a GPU")
-
-    def _hand_over(self, verdict: Verdict, pending: Pending) -> None:
-        pending.verdict = FetchedVerdict(verdict, _SentToHost)
-        if self.scaler is not None:
-            self.scaler.follow_later(pending.verdict)
-        self._followers.pending = pending
-
-    def _statistics_for_ema(self) -> dict[int, Tensor]:
-        # By now the buffers themselves hold the next batch, perhaps a NaN one.
-        return self._stats.as_saved() if self.skip_nonfinite else {}
-
-    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
-        self._deferred.add(self._stats.as_of_now(fn), _SentToHost(args))
+    _runs_ahead: ClassVar[bool] = True
 
     def _begin_call(self) -> None:
+        """The device has the next forward pass to work on, so the last update's outcome can be read."""
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "An updater cannot be captured in a CUDA graph, since its host decides what follows each update. "
                 "Capture the model alone, with torch.cuda.make_graphed_callables."
             )
-        with PlainModes(self._device):
-            self._settle()
-            # The activations are at their peak now. An EMA that copies or gathers weights waits for the update.
-            ema = self._followers.owed_ema
-            if ema is not None and not self._reducer.gathers and not ema.copies_weights:
-                self._catch_up()
+        self._post_step.apply_outcome()
+        # The activations are at their peak now. An EMA that copies or gathers weights waits for the update.
+        ema = self._post_step.waiting_ema
+        if ema is not None and not self._reducer.gathers and not ema.copies_weights:
+            self._post_step.finish()
         super()._begin_call()
+
+    def _queue_post_step(self, outcome: Outcome, pending: Pending) -> None:
+        """Start one copy of the outcome to the host, and leave the rest to the next call."""
+        pending.outcome = FetchedOutcome(outcome, _SentToHost)
+        if self.scaler is not None:
+            self.scaler.follow_later(pending.outcome)
+        if pending.ema is not None and self.skip_nonfinite:
+            pending.ema.stand_ins = self._stats.as_saved  # By then the buffers hold the next batch, perhaps a NaN one.
+        self._post_step.pending = pending
+
+    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        self._deferred.add(self._stats.as_of_now(fn), _SentToHost(args))
+
+    def _find_kernels(self) -> KernelLookup:
+        if self.fuse == "kernels" or self._parameters.needs_kernels:
+            return triton_kernels(self._device)
+        return KernelLookup(None, "torch's fused step is the default until ours has been timed on a GPU")
 
 
 @dataclass(eq=False, repr=False)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ._base.checks import builtin, check_count, check_flag, check_number
+from ._base.outcome import Later, Outcome
 from ._base.scalars import Scalar, as_tensor, at_least, at_most, finite, negate, read, to_float32, where, wide_dtype
-from ._base.verdict import Later, Verdict
 
 _SAVED = ("growth_factor", "backoff_factor", "growth_interval", "min_scale", "max_scale", "hysteresis")
 
@@ -54,7 +54,7 @@ class LossScaler:
         self._clean: Scalar = 0
         self._overflows: Scalar = 0
         self._device: torch.device | None = None
-        self._awaited: Later[Verdict] | None = None
+        self._awaited: Later[Outcome] | None = None
         self._set(self.init_scale, 0, 0)
 
     def get_scale(self) -> float:
@@ -96,26 +96,26 @@ class LossScaler:
 
     def current(self) -> Scalar:
         if self._awaited is not None:
-            verdict, self._awaited = self._awaited.get(), None
-            self.follow(verdict)
+            outcome, self._awaited = self._awaited.get(), None
+            self.follow(outcome)
         return self._scale
 
     def keep_on(self, device: torch.device) -> None:
-        """Keep the state in tensors, so that the scale can follow a verdict that the host has not seen."""
+        """Keep the state in tensors, so that the scale can follow a outcome that the host has not seen."""
         self._device = device
         self._set(self.get_scale(), read(self._clean), read(self._overflows))
 
-    def follow_later(self, verdict: Later[Verdict]) -> None:
-        """Follow this verdict when the scale is next needed."""
-        self._awaited = verdict
+    def follow_later(self, outcome: Later[Outcome]) -> None:
+        """Follow this outcome when the scale is next needed."""
+        self._awaited = outcome
 
-    def follow(self, verdict: Verdict) -> None:
+    def follow(self, outcome: Outcome) -> None:
         """An update that was skipped for another reason than an overflow changes nothing."""
         if not self.dynamic:
             return
-        skipped, overflowed = verdict.skipped, verdict.nonfinite
+        skipped, overflowed = outcome.skipped, outcome.nonfinite
         if not self.backoff_on_bad_loss:
-            overflowed = overflowed & finite(verdict.loss)
+            overflowed = overflowed & finite(outcome.loss)
         stepped = negate(skipped)
         self._overflows = (self._overflows + overflowed) * skipped
         clean = where(overflowed, 0, self._clean + stepped)

@@ -10,27 +10,26 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._base.optimizers import is_torchs_own
+from ._base.outcome import FetchedOutcome, Outcome
 from ._base.scalars import SCALAR_MAKERS, Scalar, as_tensor, wide_dtype
 from ._base.snapshot import reachable
-from ._base.tensors import local, map_tensors
-from ._base.verdict import FetchedVerdict, Verdict
-from ._followers.ahead import can_step_ahead, step_ahead
-from ._followers.followers import Pending
-from ._followers.xla import KeptOnXla, mark_final
-from ._gradients.norms import Norms, measure_each
+from ._base.tensors import map_tensors
 from ._gradients.scaled import ScaledGradients
 from ._gradients.transforming import need_gradients
 from ._gradients.update import Update
-from ._gradients.window import unread_weight
 from ._health.watch import Watch
-from ._kernels.loader import Found
+from ._kernels.loader import KernelLookup
+from ._post_step.ema import EmaStep
+from ._post_step.post_step import Pending
 from ._ranks.reducer import Reducer
-from ._ranks.xla import XlaRanks, XlaReducer
 from ._step.stepper import Stepper
-from ._step.undoing import UndoingStepper, has_hooks, undone_if
+from ._xla.ahead import can_step_ahead, step_ahead
+from ._xla.kept import KeptOnXla, mark_final
+from ._xla.replicas import XlaRanks, XlaReducer
+from ._xla.undoing import UndoingStepper, has_hooks, undone_if
 from .devices import cut_xla_graph, import_xla
-from .result import Details, StepResult
-from .updater import Stepped, Updater, UpdaterWithScaler
+from .result import StepResult
+from .updater import Updater, UpdaterWithScaler
 
 # As data, a number is not compiled into the graph, so a new value costs no compilation.
 SCALAR_MAKERS["xla"] = lambda value, device, dtype: torch.tensor([value], dtype=dtype).to(device)[0]
@@ -44,7 +43,7 @@ class UpdaterXla(Updater):
     with `torch.where`; what the optimizer counts in Python is taken back an update later.
     """
 
-    _defers: ClassVar[bool] = True
+    _runs_ahead: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.state_bits == 8:
@@ -64,95 +63,74 @@ class UpdaterXla(Updater):
                 for tensor in (each for each in reachable(entry) if isinstance(each, Tensor)):
                     _shard_like(tensor, held)
 
-    def _to_scalar(self, value: Scalar) -> Scalar:
-        return value
+    @property
+    def step_names(self) -> tuple[str, ...]:
+        return (UndoingStepper.name,) * len(self._optimizers)
 
-    def _measure(self, tensors: list[Tensor], order: float) -> Norms:
-        return measure_each(tensors, order)
+    def _begin_call(self) -> None:
+        """Deferred calls wait for the end of the call, when the device has its next graph to work on."""
 
-    def _check_weight(self, weight: Scalar) -> Scalar:
-        return as_tensor(unread_weight(weight, self._device), self._device, wide_dtype(self._device))
+    def _backward(self, loss: Tensor, weight: Scalar | None, options: dict[str, Any], ends_window: bool) -> None:
+        weight = None if weight is None else as_tensor(weight, self._device, wide_dtype(self._device))
+        super()._backward(loss, weight, options, ends_window)
+
+    def _evaluate(self, closure: Callable[[], Tensor]) -> Update:
+        update = super()._evaluate(closure)
+        cut_xla_graph()  # The optimizer is about to read it.
+        return update
+
+    def _finish_previous_update(self) -> None:
+        """`_step` does that later, unless the user's code would run before then, and might look at the count."""
+        users_code = need_gradients(self.transforms) or callable(self.clip_fn) or self.clip_params_fn is not None
+        users_code = users_code or any(not is_torchs_own(each) or has_hooks(each) for each in self._optimizers)
+        if users_code or self._inspector.is_due(self.watch_every) or not can_step_ahead(self._post_step):
+            super()._finish_previous_update()
+
+    def _choose_steppers(self, ema: EmaStep | None) -> list[Stepper]:
+        return [UndoingStepper(each, self._parameters.of(each), self._post_step) for each in self._optimizers]
+
+    def _step(self, update: Update, steppers: list[Stepper], watch: Watch | None) -> None:
+        _own_gradients(update.grads)  # With or without a guess, so that both record the same graph.
+        if isinstance(update.skip, Tensor) and any(type(x) is UndoingStepper and not x.can_skip for x in steppers):
+            cut_xla_graph()  # Or the forward and backward passes would run for the flag, and again for the step.
+        step = partial(super()._step, update, steppers, watch)
+        if self._post_step.pending is None:
+            step()
+        else:
+            step_ahead(step, [self._optimizers, update.grads.values()], self._post_step)
+
+    def _queue_post_step(self, outcome: Outcome, pending: Pending) -> None:
+        """The scale and the EMA move inside the graph. If they waited, the graph after a skip would be a new one."""
+        if self.scaler is not None:
+            self.scaler.follow(outcome)
+        ema, pending.ema = pending.ema, None
+        if ema is not None and outcome.skipped is not True:
+            with undone_if(outcome.skipped, [*ema.ema.state_dict(keep_vars=True).values()], self._post_step):
+                ema.take(self.num_updates + 1)
+        pending.outcome = FetchedOutcome(outcome, lambda tensor: KeptOnXla(mark_final(tensor)))
+        self._post_step.pending = pending
+
+    def _end_call(self, result: StepResult | None) -> None:
+        """Launch the call's one graph."""
+        xla = import_xla()
+        mark_final(result)
+        if self._monitor.stuck is not None:  # The error that is about to be raised looks at the weights.
+            xla._XLAC._set_allow_execution(True)
+        if xla._XLAC._get_allow_execution():
+            cut_xla_graph()
+            self._deferred.run()
+        else:  # Inside `torch_xla.compile(full_graph=True)`, which launches the graph when its function returns.
+            xla.core.xla_model.add_step_closure(self._deferred.run, (self._deferred.added,))
+
+    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
+        self._deferred.add(fn, KeptOnXla(args))  # It runs after the next call, and sees the model as that left it.
 
     def _find_reducer(self) -> Reducer:
         reducer = super()._find_reducer()
         return reducer if reducer.ranks.many else XlaReducer(XlaRanks(self._device))
 
-    def _find_kernels(self) -> Found:
-        return Found(None, "XLA compiles the step itself")
-
-    def _stepper(self, optimizer: Optimizer) -> Stepper:
-        return UndoingStepper(optimizer, self._weights.of(optimizer), self._followers.undo)
-
-    def _steps_ahead(self) -> bool:
-        """The user's code may look at the count or the rate, and must not run on a guess."""
-        ours = not (need_gradients(self.transforms) or callable(self.clip_fn) or self.clip_params_fn)
-        return (
-            ours
-            and all(is_torchs_own(each) and not has_hooks(each) for each in self._optimizers)
-            and not self._inspector.is_due(self.watch_every)
-            and can_step_ahead(self._followers, self.scheduler)
-        )
-
-    def _step(self, update: Update, given: Stepper | None, watch: Watch | None) -> Stepped:
-        _own_gradients(update.grads)  # With or without a guess, so that both record the same graph.
-        take, flags = partial(super()._step, update, given, watch), (update.skip, update.nonfinite)
-        if self._followers.pending is None:
-            return take()
-
-        def step() -> Stepped:
-            update.skip, update.nonfinite = flags
-            return take()
-
-        changed = [self._optimizers, update.grads.values()]
-        return step_ahead(step, changed, self._followers, self.scheduler, self.scaler)
-
-    def _collect(self, pool_loss: bool = False) -> Update:
-        if isinstance(ranks := self._reducer.ranks, XlaRanks):
-            ranks.match_users_layout()
-        return super()._collect(pool_loss)
-
-    def _foresee_steps(self) -> list[str]:
-        return [UndoingStepper.name] * len(self._optimizers)
-
-    def _merge_model_writes(self, keep_edits: bool = False) -> None:
-        for slot in self._weights.masters:
-            # After a load on the host, because a merge inside the update's graph changes how that graph rounds.
-            slot.merge_model_write(keep_edits, Tensor.cpu if slot.loaded else local)
-
-    def _hand_over(self, verdict: Verdict, pending: Pending) -> None:
-        """The scale and the EMA move inside the graph. If they waited, the graph after a skip would be a new one."""
-        if self.scaler is not None:
-            self.scaler.follow(verdict)
-        ema, pending.ema = pending.ema, None
-        if ema is not None and verdict.skipped is not True:
-            with undone_if(verdict.skipped, [*ema.ema.state_dict(keep_vars=True).values()], self._followers.undo):
-                ema.take({})
-        pending.verdict = FetchedVerdict(verdict, lambda tensor: KeptOnXla(mark_final(tensor)))
-        self._followers.pending = pending
-
-    def _result(
-        self, loss: Tensor, scale: Scalar, *at_update: Tensor | None, details: Details | None = None
-    ) -> StepResult:
-        return mark_final(super()._result(loss, scale, *at_update, details=details))
-
-    def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
-        self._deferred.add(fn, KeptOnXla(args))  # It runs after the next call, and sees the model as that left it.
-
-    def _begin_call(self) -> None:
-        """Deferred calls wait for the end of the call, when the device has its next graph to work on."""
-
-    def _end_call(self) -> None:
-        xla = import_xla()
-        if self._monitor.stuck is not None:  # The error that is about to be raised looks at the weights.
-            xla._XLAC._set_allow_execution(True)
-        if xla._XLAC._get_allow_execution():
-            self._cut_graph()
-            self._deferred.run()
-        else:  # Inside `torch_xla.compile(full_graph=True)`, which launches the graph when its function returns.
-            xla.core.xla_model.add_step_closure(self._deferred.run, (self._deferred.added,))
-
-    def _cut_graph(self) -> None:
-        cut_xla_graph()
+    def _find_kernels(self) -> KernelLookup:
+        return KernelLookup(None, "XLA compiles the step itself")
 
 
 @dataclass(eq=False, repr=False)
@@ -163,10 +141,10 @@ class UpdaterXlaWithScaler(UpdaterXla, UpdaterWithScaler):
 def _own_gradients(grads: ScaledGradients) -> None:
     """Autograd hands out views, and a write through a view cannot be taken out of the graph. The copies are free."""
     grads.widen()
-    for slot in grads.slots:
-        if (grad := slot.grad) is not None and not grad.requires_grad:
-            slot.grad = grad.clone()
-    grads.regroup(grads.slots)
+    for storage in grads.storages:
+        if (grad := storage.grad) is not None and not grad.requires_grad:
+            storage.grad = grad.clone()
+    grads.regroup(grads.storages)
 
 
 def _on_xla(tensor: Tensor) -> bool:

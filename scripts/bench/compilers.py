@@ -16,7 +16,7 @@ import torch
 
 from updaters._kernels import native
 from updaters._kernels.job import Batch, Settings
-from updaters._kernels.verify import sample_job
+from updaters._kernels.verify import norms_by, sample_job
 
 from .tables import table
 
@@ -59,7 +59,7 @@ def _race(libraries: list[ctypes.CDLL], dtype: torch.dtype, state_bits: int, rou
         for library, batch, own_times in zip(libraries, batches, times, strict=True):
             with patch.object(native, "_library", lambda library=library: library):
                 start = time.perf_counter()
-                norms = native.norms(batch.tensors["grad"])
+                norms = norms_by(native, batch.tensors["grad"])
                 assert norms is not None
                 native.step([batch], norms[-1], None, 0.0)
                 own_times.append(1e3 * (time.perf_counter() - start))

@@ -30,6 +30,7 @@ RECIPE = "fused recipe"
 # The smallest tensor whose state is stored in 8 bits.
 _ELEMENTS = 4096
 _EXPERTS = 8
+_IN_A_ROW = 5
 _BULK_OPERATORS = ("_fused_adamw_", "_foreach_add_", "_foreach_sub_", "_foreach_mul_", "_foreach_copy_")
 
 
@@ -62,7 +63,11 @@ class Run:
             self._update = partial(_recipe, weights, optimizers, torch.amp.GradScaler("cpu", enabled=setup.scaler))
         else:
             library = import_baseline(setup.baseline) if setup.baseline else updaters
-            self._update = getattr(library, setup.cls)(model, optimizers, clip_value=CLIP, **setup.fields).apply
+            updater = getattr(library, setup.cls)(model, optimizers, clip_value=CLIP, **setup.fields)
+            self._update = updater.apply
+            # The released version has no `step_names`. Asking also checks the kernels, before they are replaced.
+            if "plain" in repr(updater):
+                raise RuntimeError(f"{updater} has no fused step, so its time would not be the host's.")
 
     def seconds(self) -> float:
         """The thread's time for one update, less that of handing out the gradients."""
@@ -105,24 +110,24 @@ def without_bulk_work() -> Iterator[None]:
             patches.enter_context(patch.object(torch, name, nothing))
         patches.enter_context(patch.object(torch, "_foreach_norm", lambda tensors, *_, **__: norms[: len(tensors)]))
         if importlib.util.find_spec("triton"):
-            from triton.runtime.interpreter import GridExecutor
+            from triton.runtime.interpreter import InterpretedFunction
 
-            def launch(executor: Any, *args: Any, **_: object) -> None:
-                if executor.fn.__name__ == "finish_norms":  # Or whatever was in that memory might skip the update.
+            def launch(kernel: Any, *args: Any, **_: object) -> None:
+                if kernel.fn.__name__ == "finish_norms":  # Or whatever was in that memory might skip the update.
                     args[-1].fill_(1.0)
 
-            patches.enter_context(patch.object(GridExecutor, "__call__", launch))
+            patches.enter_context(patch.object(InterpretedFunction, "run", launch))
         yield
 
 
 def least_times(setups: dict[str, Setup], rounds: int, stubbed: bool = True) -> dict[str, float]:
-    """Microseconds. In each round, every contender makes one update."""
+    """Microseconds. In each round, every contender makes a few updates."""
     torch.set_num_threads(1)  # Another thread's share of the work would not be on this one's clock.
     runs = {name: Run(setup) for name, setup in setups.items()}
     with without_bulk_work() if stubbed else ExitStack():
         gc.collect()
         gc.freeze()
-        times = [[run.seconds() for run in runs.values()] for _ in range(rounds)]
+        times = [[min(run.seconds() for _ in range(_IN_A_ROW)) for run in runs.values()] for _ in range(rounds)]
         gc.unfreeze()
     return {name: 1e6 * min(each) for name, each in zip(runs, zip(*times, strict=True), strict=True)}
 
@@ -134,7 +139,7 @@ def _race(args: Namespace, title: str, setups: dict[str, Setup], rival: Callable
         for name, setup in setups.items()
         if setup.cls and args.baseline_path
     }
-    measure = partial(least_times, setups | released, args.rounds * 10, **options)
+    measure = partial(least_times, setups | released, args.rounds * 4, **options)
     times = in_fresh_process(measure, TRITON_INTERPRET="1")  # Triton reads this variable when it is imported.
     rows = [[name, f"{time:.0f}", f"{time / times[rival(name)]:.2f}", rival(name)] for name, time in times.items()]
     table(title, ["", "µs", "ratio", "to"], rows)

@@ -40,7 +40,7 @@ def test_what_is_missing_is_fixable_only_on_a_device_that_the_kernels_are_for(mo
     for find, ours in ((loader.triton_kernels, "cuda"), (loader.native_kernels, "cpu")):
         lookups = {name: find.__wrapped__(torch.device(name)) for name in ("cpu", "cuda", "mps")}
         assert all(each.kernels is None and not each.broken for each in lookups.values())
-        assert [name for name, each in lookups.items() if each.fixable] == [ours]
+        assert [name for name, each in lookups.items() if each.fixable] == [ours][: ours == "cuda"]
 
 
 @pytest.fixture
@@ -56,9 +56,9 @@ def look_up(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "step", native.step)
 
     def run(answer=native.norms):
-        def norms(tensors):
+        def norms(tensors, columns):
             build.compile_module_from_src(MODULE, "launcher")
-            return answer(tensors)
+            return answer(tensors, columns)
 
         forget_compiler()
         monkeypatch.setattr(gpu, "norms", norms)
@@ -83,8 +83,8 @@ def test_without_build_tools_triton_cannot_run_and_is_not_broken(look_up, monkey
 
 def test_a_warm_cache_needs_no_compiler_and_wrong_kernels_are_still_broken(look_up, monkeypatch, tmp_path):
     assert look_up().kernels is gpu
-    raising = look_up(lambda tensors: 1 / 0)
+    raising = look_up(lambda *_: 1 / 0)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert look_up().kernels is gpu
-    wrong = look_up(lambda tensors: 2 * native.norms(tensors))
+    wrong = look_up(lambda *given: 2 * native.norms(*given))
     assert raising.broken and wrong.broken and not raising.fixable and not wrong.fixable

@@ -27,8 +27,8 @@ from jobs import (
 
 from updaters._kernels import native, reference
 from updaters._kernels.formats import decode_moment
-from updaters._kernels.job import DTYPES
-from updaters._kernels.verify import agrees, tensors_of
+from updaters._kernels.job import DTYPES, dense_columns
+from updaters._kernels.verify import agrees, norms_by, tensors_of
 
 HALVES = [torch.bfloat16, torch.float16]
 EXTREMES = [math.nan, math.inf, -math.inf, 1e38, -1e38, 6e4, 1e-7, 1e-20, 1e-40, 0.0, -0.0]
@@ -167,21 +167,21 @@ def test_norms_equal_float64s(dtype):
     tensors.append(torch.randn(3, 5, 2, 2).to(dtype, memory_format=torch.channels_last))
     squares = torch.stack([each.double().square().sum() for each in tensors])
     expected = torch.cat([squares, squares.sum(0, keepdim=True)]).sqrt()
-    torch.testing.assert_close(native.norms(tensors), expected, rtol=1e-12, atol=0)
+    torch.testing.assert_close(norms_by(native, tensors), expected, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_norm_is_finite_exactly_when_its_elements_are(dtype):
     tensors = [torch.full((600,), value).to(dtype) for value in EXTREMES]
     expected = torch.stack([each.double().square().sum().sqrt() for each in tensors])
-    torch.testing.assert_close(native.norms(tensors)[:-1], expected, rtol=1e-12, atol=0, equal_nan=True)
+    torch.testing.assert_close(norms_by(native, tensors)[:-1], expected, rtol=1e-12, atol=0, equal_nan=True)
 
 
 def results():
     jobs = every_job() + [make_job("adamw", storage, (100_003,)) for storage in ("float32-32", "bfloat16-8")]
-    norms = native.norms([job.grad.float() for job in jobs])
+    norms = norms_by(native, [job.grad.float() for job in jobs])
     step(native, jobs, norms[-1], None, 0.25)
-    halves = [native.norms([jobs[-1].grad.to(dtype)]) for dtype in HALVES]
+    halves = [norms_by(native, [jobs[-1].grad.to(dtype)]) for dtype in HALVES]
     return [norms, *halves, *(tensor for job in jobs for tensor in tensors_of(job).values())]
 
 
@@ -238,7 +238,7 @@ def test_tensors_that_moved_since_the_last_step_are_found():
 def test_another_device_is_refused():
     job = clone(make_job(), torch.device("meta"))
     with pytest.raises(ValueError, match="meta"):
-        native.norms([job.grad])
+        norms_by(native, [job.grad])
     with pytest.raises(ValueError, match="meta"):
         step(native, [job], 1.0, None, 0.0)
 
@@ -282,7 +282,7 @@ def test_a_job_with_one_bad_tensor_does_not_fit(fault, layout):
 
 @pytest.mark.parametrize("fault", ["strided", "expanded", "freed", "zero without memory"])
 def test_there_are_no_norms_of_tensors_with_gaps_or_without_memory(fault):
-    assert native.norms([torch.ones(4, 3), FAULTS[fault](torch.ones(4, 3))]) is None
+    assert dense_columns([torch.ones(4, 3), FAULTS[fault](torch.ones(4, 3))]) is None
 
 
 @pytest.mark.parametrize("storage", STORAGES)

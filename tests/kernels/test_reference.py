@@ -172,10 +172,9 @@ def other_random_bits(job):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"norms": lambda tensors: reference.norms(tensors).nan_to_num()}, "norms"),
-        ({"norms": lambda tensors: reference.norms([each[:2_048] for each in tensors])}, "norms"),
-        ({"norms": lambda tensors: None}, "no norms"),
-        ({"norms": lambda tensors: 1 / 0}, "ZeroDivisionError"),
+        ({"norms": lambda tensors, _: reference.norms(tensors).nan_to_num()}, "norms"),
+        ({"norms": lambda tensors, _: reference.norms([each[:2_048] for each in tensors])}, "norms"),
+        ({"norms": lambda tensors, _: 1 / 0}, "ZeroDivisionError"),
         ({"step": lambda batches, divisor, skip, rate: reference.step(batches, divisor, None, rate)}, "skipped"),
         (step_with(clone), "weight"),
         (step_with(lambda job: dataclasses.replace(job, ema=None)), "ema"),

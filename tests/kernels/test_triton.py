@@ -34,7 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from updaters._kernels import gpu, reference
 from updaters._kernels.job import DTYPES, Job, Settings
-from updaters._kernels.verify import agrees, tensors_of
+from updaters._kernels.verify import agrees, norms_by, tensors_of
 
 triton = pytest.importorskip("triton")
 
@@ -79,7 +79,7 @@ class TestResults:
         counts = (1, 33, 4_096, 16_385, 41_003)
         tensors = [random_values(count + offset, dtype, device)[offset:] for count in counts]
         tensors.append(random_values(360, dtype, device).view(3, 4, 5, 6).permute(0, 3, 1, 2))
-        torch.testing.assert_close(gpu.norms(tensors), reference.norms(tensors), rtol=1e-12, atol=0)
+        torch.testing.assert_close(norms_by(gpu, tensors), reference.norms(tensors), rtol=1e-12, atol=0)
 
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_a_norm_is_finite_exactly_when_its_elements_are(self, device, dtype):
@@ -88,9 +88,9 @@ class TestResults:
             torch.full((4_100,), value, dtype=dtype, device=device) for value in (limits.max, limits.tiny, 0, 1, 1)
         ]
         expected = torch.tensor([limits.max, limits.tiny, 0, limits.max], dtype=torch.float64) * math.sqrt(4_100)
-        torch.testing.assert_close(gpu.norms(tensors[:3]).cpu(), expected, rtol=1e-12, atol=0)
+        torch.testing.assert_close(norms_by(gpu, tensors[:3]).cpu(), expected, rtol=1e-12, atol=0)
         tensors[3][7], tensors[4][-1] = -math.inf, math.nan
-        assert gpu.norms(tensors).isfinite().tolist() == [True, True, True, False, False, False]
+        assert norms_by(gpu, tensors).isfinite().tolist() == [True, True, True, False, False, False]
 
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_norms_of_outliers_and_of_squares_at_float32s_limits_at_any_alignment(self, device, dtype):
@@ -98,13 +98,13 @@ class TestResults:
         sizes = (1e-6, 1, 1e3) if dtype is torch.float16 else (1e-30, 1e-21, 1e-11, 1, 1e18, 1e25)
         tensors = [(values * size).to(dtype) for size in sizes]
         tensors.append((values / 4_096).to(dtype).index_fill(0, torch.tensor([3_000, 35_001], device=device), 1.7))
-        norms = gpu.norms(tensors)
+        norms = norms_by(gpu, tensors)
         torch.testing.assert_close(norms[:-2], reference.norms(tensors)[:-2], rtol=1e-12, atol=0)
         # The lowest digits of a float32's square are summed in float32, and nothing averages an outlier's error out.
         assert norms[-2].item() == pytest.approx(
             tensors[-1].double().norm().item(), rel=1e-10 if dtype is torch.float32 else 1e-12
         )
-        assert torch.equal(gpu.norms([torch.cat([each[:1], each])[1:] for each in tensors]), norms)
+        assert torch.equal(norms_by(gpu, [torch.cat([each[:1], each])[1:] for each in tensors]), norms)
 
     @pytest.mark.parametrize("storage", STORAGES)
     def test_every_setting(self, device, storage):
@@ -234,7 +234,7 @@ def test_nothing_waits_for_the_gpu_on_a_side_stream():
     jobs, expected = (on("cuda", [make_job("adamw", storage) for storage in STORAGES]) for _ in range(2))
 
     def update(jobs):
-        norm = gpu.norms([job.grad.float() for job in jobs])[-1]
+        norm = norms_by(gpu, [job.grad.float() for job in jobs])[-1]
         step(gpu, jobs, norm, ~norm.isfinite(), 0.0)
 
     for _ in range(20):
@@ -256,7 +256,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 7 * count:
         pytest.skip("needs 15 GB on the GPU")
     weight, grad = torch.zeros(count, device="cuda"), torch.ones(count, dtype=torch.bfloat16, device="cuda")
-    assert gpu.norms([grad]).tolist() == pytest.approx([math.sqrt(count)] * 2, rel=1e-12)
+    assert norms_by(gpu, [grad]).tolist() == pytest.approx([math.sqrt(count)] * 2, rel=1e-12)
     step(gpu, [Job(Settings(adam=False, lr=1.0, beta1=0.0), weight, grad)], 1.0, None, 0.0)
     assert weight.min() == weight.max() == -1
 
@@ -300,7 +300,7 @@ def test_they_compile_to_vector_loads_and_stores(compile_for, target):
         make_job("sgd", "float16-32"),
     ]
     for job in (jobs[0], jobs[1], jobs[3]):
-        gpu.norms([job.grad])
+        norms_by(gpu, [job.grad])
     squares = launched[::2]
     launched.clear()
     step(gpu, jobs, 1.0, None, 0.0)
@@ -341,7 +341,7 @@ def test_the_same_few_launches_serve_any_tensors_and_settings(compile_for):
         for job in jobs:
             job.settings.lr = lr
         with Operators() as operators:
-            gpu.norms([job.grad for job in jobs])
+            norms_by(gpu, [job.grad for job in jobs])
             step(gpu, jobs, divisor, skip, 1 / count)
         assert operators.seen == [torch.ops.aten.empty.memory_format] * 3  # A GPU adds the copies of two tables.
         updates.append([kernel.hash for kernel in launched])

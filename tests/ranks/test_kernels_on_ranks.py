@@ -31,7 +31,7 @@ def on_ranks_kernels(wrapper, optimizer, dtype):
     with no_warnings():
         updater = Kind(UpdaterWithScaler, "cpu").build(model, optimizer, clip_value=CLIP, accum_steps=STEPS, ema=ema)
         results = train(updater, dist.get_rank())
-    assert "step='kernels'" in repr(updater)
+    assert updater.step_names == ("kernels",)
     tolerance, counts = 1e-5 if dtype is torch.float32 else 1e-3, iter((1, 2))
     check(
         updater,
@@ -107,7 +107,7 @@ def on_ranks_near_one_process(optimizer, dtype):
     advance(updater, shares[dist.get_rank()])
     advance(alone, data)
     exact = plain_loop(data, optimizer, Wide().to(dtype).float())
-    assert "step='kernels'" in repr(updater)
+    assert updater.step_names == ("kernels",)
     # Each tensor misses the exact run by about as much as it does in one process, and by a small part of its way.
     errors, allowed = distance(updater.model, exact), 2 * distance(alone.model, exact) + 0.01 * distance(start, exact)
     assert (errors <= allowed).all(), (errors, allowed)

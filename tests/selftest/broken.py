@@ -9,6 +9,7 @@ import sys
 
 from updaters.__main__ import main
 from updaters._kernels import native
+from updaters._kernels.job import Batch
 from updaters._selftest.cases import PRECISIONS
 
 step = native.step
@@ -18,17 +19,21 @@ def with_rate(job, factor):
     return dataclasses.replace(job, settings=dataclasses.replace(job.settings, lr=job.settings.lr * factor))
 
 
-def always(jobs, *rest):
-    step([with_rate(job, 1.5) for job in jobs], *rest)
+def one_by_one(batches):
+    return [Batch.of(job) for batch in batches for job in batch.jobs()]
 
 
-def on_matrices(jobs, *rest):
+def always(batches, *rest):
+    step([with_rate(job, 1.5) for job in batches], *rest)
+
+
+def on_matrices(batches, *rest):
     """The check at first use has vectors only, so it misses this."""
-    step([with_rate(job, 1.002) if job.weight.dim() == 2 else job for job in jobs], *rest)
+    step([with_rate(job, 1.002) if job.tensors["weight"][0].dim() == 2 else job for job in one_by_one(batches)], *rest)
 
 
-def on_rank_1(jobs, *rest):
-    (on_matrices if os.environ["RANK"] == "1" else step)(jobs, *rest)
+def on_rank_1(batches, *rest):
+    (on_matrices if os.environ["RANK"] == "1" else step)(batches, *rest)
 
 
 if __name__ == "__main__":

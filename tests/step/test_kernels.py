@@ -176,7 +176,7 @@ def test_they_step_their_own_optimizer_beside_another():
     ours, theirs = (EAGER.build(optimizer=pair, clip_value=0.1, fuse=fuse) for fuse in (True, False))
     for updater in (ours, theirs):
         run(updater, batches(3))
-    assert "step='plain+kernels'" in repr(ours)
+    assert ours.step_names == ("plain", "kernels")
     assert_same_weights(ours.model, theirs.model)
 
 
@@ -201,7 +201,7 @@ def test_the_repr_names_the_step_before_and_after_an_update(cls, make, fields, s
     with Spy(lambda name, _: operators.append(name)):
         run(updater, batches(1))
     assert before == repr(updater)
-    assert before.endswith(f"step={step!r})")
+    assert (before.endswith(f"step={step!r})"), updater.step_names) == (True, (step,))
     seen = (
         "torch"
         if any("_fused" in x for x in operators)
@@ -241,7 +241,7 @@ def test_an_option_that_they_do_not_know_leaves_the_step_to_torch():
     updater = EAGER.build(optimizer="adamw")
     updater.optimizer.defaults["cautious"] = True
     run(updater, batches(1))
-    assert "step='torch'" in repr(updater)
+    assert updater.step_names == ("torch",)
 
 
 @pytest.fixture
@@ -267,7 +267,7 @@ def test_a_package_without_the_library_takes_torchs_step_and_says_nothing(monkey
     monkeypatch.setattr(native, "load", lambda: False)
     updater = EAGER.build(optimizer="adamw")
     run(updater, batches(3))
-    assert "step='torch'" in repr(updater)
+    assert updater.step_names == ("torch",)
 
 
 def in_tritons_interpreter():
@@ -288,7 +288,7 @@ def in_tritons_interpreter():
                     seen.next_step()
                     updater.apply(loss_of(model, batch))
             updater.flush()
-            assert ("step='kernels'" in repr(updater), updater.num_updates) == (True, 3)
+            assert (updater.step_names == ("kernels",), updater.num_updates) == (True, 3)
             assert seen.stalls == 0 or not kind.defers
             ends.append(updater.ema)
         assert_same_weights(*ends, atol=2e-4)
@@ -326,7 +326,7 @@ def test_weights_that_share_memory_are_left_to_torch(tied):
         push(updater, [0.0], [0.0])
     second.data = first.data
     push(updater, [1.0], [1.0])
-    assert (values(first), "step='torch'" in repr(updater)) == ([-2.0], True)
+    assert (values(first), updater.step_names == ("torch",)) == ([-2.0], True)
 
 
 @pytest.mark.parametrize("change", ["transposed", "dtype", "freed"])

@@ -33,7 +33,7 @@ def _has_autocast(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type)
 
 
-class PlainModes:
+class no_grad_no_autocast:  # Named like `torch.no_grad`.
     """No autograd, no autocast that would round the optimizer's products, and no inference tensors as state."""
 
     def __init__(self, device: torch.device) -> None:
@@ -54,7 +54,7 @@ class PlainModes:
         torch._C._set_grad_enabled(self._had_grad)
 
 
-class SignalsHeld:
+class hold_signals:
     """Hold Ctrl-C and a Python handler of SIGTERM until the block ends. A second signal goes through at once."""
 
     def __enter__(self) -> None:

@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .scalars import Scalar
@@ -14,13 +15,8 @@ State = dict[str, Any]
 Hooks = list[Callable[..., object]]
 
 
-def held_tensors(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    return [tensor for each in optimizers for group in each.param_groups for tensor in group["params"]]
-
-
-def is_stock(optimizer: Optimizer) -> bool:
-    """Whether this is torch's own SGD, Adam or AdamW. A subclass or a patch may use the gradients itself."""
-    return type(optimizer) in (SGD, Adam, AdamW) and is_torchs_own(optimizer)
+def optimizer_params(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return list(chain.from_iterable([group["params"] for each in optimizers for group in each.param_groups]))
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
@@ -33,13 +29,6 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
             return False
         step = getattr(step, "__wrapped__", None)
     return True
-
-
-def moment_keys(optimizer: Optimizer, group: dict[str, object]) -> tuple[str, ...]:
-    """The state that a stock optimizer keeps in the shape of each parameter."""
-    if type(optimizer) is SGD:
-        return ("momentum_buffer",) if group["momentum"] else ()
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
 
 def is_second_order(optimizer: Optimizer) -> bool:

@@ -57,7 +57,12 @@ def finite(value: Scalar) -> Flag:
 
 
 def nonfinite(value: Scalar) -> Flag:
-    return (value - value) != 0
+    return (value - value).bool() if isinstance(value, Tensor) else (value - value) != 0
+
+
+def reaches(value: Tensor, limit: float) -> Tensor:
+    """`value >= limit`. Comparing a float32 with a Python number would bring float64 into an XLA graph."""
+    return value >= limit if value.dtype is torch.float64 else value - limit >= 0
 
 
 def negate(flag: Flag) -> Flag:

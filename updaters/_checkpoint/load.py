@@ -15,9 +15,8 @@ from .._base.optimizers import State
 from .._base.snapshot import Snapshot
 from .._base.tensors import copy_like, is_dtensor
 from .._base.warnings import warn
-from .._followers.schedulers import told_the_count
-from .._weights.eight_bit import has_more_digits
-from .._weights.masters import MasterSlot
+from .._post_step.schedulers import timm_schedulers
+from .._weights.eight_bit_state import has_more_digits
 from .damage import check_contents, check_values, count_states, warn_of_nonfinite_moments
 from .optimizer_state import OptimizerLoad
 from .parts import Parts
@@ -35,7 +34,7 @@ def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int 
     if num_updates is not None:
         check_count("num_updates", num_updates, least=0)
     optimizers, scaler, own = _sections(state)
-    if own is None and num_updates is None and (told_the_count(parts.schedulers) or hasattr(parts.ema, "update")):
+    if own is None and num_updates is None and (timm_schedulers(parts.schedulers) or hasattr(parts.ema, "update")):
         raise ValueError(
             "state holds no count of updates, which timm's scheduler and EMA need. Pass num_updates=, for "
             "example the finished epochs times the updates per epoch."
@@ -54,11 +53,11 @@ def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int 
 
 class _Load:
     def __init__(self, parts: Parts, optimizers: Any, scaler: State | None, own: State | None, strict: bool) -> None:
-        self._parts, self._weights, self._scaler, self._own = parts, parts.weights, scaler, own
+        self._parts, self._parameters, self._scaler, self._own = parts, parts.parameters, scaler, own
         self._saved = [_merge_twin_keys(dict(each)) for each in as_tuple(optimizers)]
-        if len(self._saved) != len(parts.weights.optimizers):
+        if len(self._saved) != len(parts.parameters.optimizers):
             raise ValueError(
-                f"it has {len(self._saved)} optimizer(s), and the updater has {len(parts.weights.optimizers)}"
+                f"it has {len(self._saved)} optimizer(s), and the updater has {len(parts.parameters.optimizers)}"
             )
         self._helpers: list[tuple[Any, State]] = []
         self._mismatches: list[str] = []
@@ -76,24 +75,26 @@ class _Load:
         check_values({"optimizer": self._saved, "updater": own})
         if parts.scaler is not None and scaler:
             copy.copy(parts.scaler).load_state_dict(scaler)
-        pairs = zip(parts.weights.optimizers, self._saved, strict=True)
-        self._loads = [OptimizerLoad(optimizer, saved, parts.weights) for optimizer, saved in pairs]
+        pairs = zip(parts.parameters.optimizers, self._saved, strict=True)
+        self._loads = [OptimizerLoad(optimizer, saved, parts.parameters) for optimizer, saved in pairs]
         if own is not None:
             check_contents(own, self._saved)
         # The saved optimizer state of each weight. In 8-bit form it also has what stands for the master.
-        self._entries = {parts.weights.by_id[id(x)].weight: entry for each in self._loads for x, entry in each.entries}
+        self._entries = {
+            parts.parameters.by_id[id(x)].param: entry for each in self._loads for x, entry in each.entries
+        }
 
     def _check_own(self, own: State) -> None:
-        parts, slots = self._parts, self._weights.slots
+        parts, storages = self._parts, self._parameters.storages
         if own["version"] not in _VERSIONS:
             raise ValueError(f"its format version is {own['version']!r}, which this release predates; upgrade updaters")
         self._counts = int(own["num_updates"]), int(own["nonfinite_streak"])
-        if len(own["parameters"]) != len(slots):
-            raise ValueError(f"it has {len(own['parameters'])} parameters, and the optimizer has {len(slots)}")
-        for (_, shape), slot in zip(own["parameters"], slots, strict=True):
-            if list(shape) != list(slot.held.shape):
-                self._weights.name_slots(again=True)
-                raise ValueError(f"{slot.name} has shape {tuple(slot.held.shape)}, and was saved with {tuple(shape)}")
+        if len(own["parameters"]) != len(storages):
+            raise ValueError(f"it has {len(own['parameters'])} parameters, and the optimizer has {len(storages)}")
+        for (_, shape), storage in zip(own["parameters"], storages, strict=True):
+            if tuple(shape) != (now := tuple(storage.optimizer_param.shape)):
+                self._parameters.name_storages(again=True)
+                raise ValueError(f"{storage.name} has shape {now}, and was saved with {tuple(shape)}")
         for kind, helpers in parts.helpers.items():
             self._match(kind, helpers, own[kind])
         self._ema = own["ema"] is not None and parts.ema is not None
@@ -137,50 +138,52 @@ class _Load:
 
     def _by_index(self, values: Mapping[str, Tensor]) -> dict[int, Tensor]:
         for index, value in values.items():
-            held = self._weights.slots[int(index)].held
+            held = self._parameters.storages[int(index)].optimizer_param
             if held.shape != value.shape or is_dtensor(held) != is_dtensor(value):
                 raise ValueError("a master weight or a gradient has another shape or sharding than its parameter")
         return {int(index): value for index, value in values.items()}
 
     def load_what_may_refuse(self) -> None:
-        weights = self._weights
-        snapshot, masters = Snapshot(weights.optimizers, values=False), len(weights.masters)
+        parameters = self._parameters
+        snapshot, masters = Snapshot(parameters.optimizers, values=False), len(parameters.masters)
         before = [(helper, copy.deepcopy(helper.state_dict())) for helper, _ in self._helpers]
         try:
             # A layer that had been unfrozen may be frozen again in the new process.
-            weights.give_masters(
-                [
-                    slot.held
-                    for index, slot in enumerate(weights.slots)
-                    if index in self._masters or has_more_digits(self._entries.get(slot.weight, {}))
-                ]
+            parameters.rebuild(
+                {
+                    id(storage.param)
+                    for index, storage in enumerate(parameters.storages)
+                    if index in self._masters or has_more_digits(self._entries.get(storage.param, {}))
+                }
             )
-            weights.refresh()
             for helper, saved in self._helpers:
                 helper.load_state_dict(saved)
             dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
-            exact = {id(x.held) for x, dtype in zip(weights.slots, dtypes, strict=False) if str(x.held.dtype) == dtype}
+            exact = {
+                id(x.optimizer_param)
+                for x, dtype in zip(parameters.storages, dtypes, strict=False)
+                if str(x.optimizer_param.dtype) == dtype
+            }
             for each in self._loads:
                 each.begin(exact)
+            parameters.check()  # The saved groups may have options that a storage cannot go with.
         except BaseException:
             for helper, saved in before:
                 helper.load_state_dict(saved)
             snapshot.restore()
-            weights.drop_masters(keep=masters)
+            parameters.drop_masters(keep=masters)
             raise
 
     def commit(self, num_updates: int | None) -> None:
-        parts, own, slots = self._parts, self._own, self._weights.slots
-        parts.accumulator.reset()
-        parts.accumulator.window = self._window
+        parts, own, storages = self._parts, self._own, self._parameters.storages
+        parts.accumulator.reset(self._window)
+        masters = {storages[index]: master for index, master in self._masters.items()}
         for each in self._loads:
-            each.finish({id(slots[index].held): master for index, master in self._masters.items()})
-        for index, slot in enumerate(slots):
+            each.finish(masters)
+        for index, storage in enumerate(storages):
             if index in self._gradients:
-                slot.grad = copy_like(self._gradients[index], slot.held, slot.gradient_dtype)
-            if isinstance(slot, MasterSlot):
-                entry = self._entries.get(slot.weight, {})
-                slot.load(self._masters.get(index, entry.get("master")), entry.get("extra_bits"))
+                storage.grad = copy_like(self._gradients[index], storage.optimizer_param, storage.gradient_dtype)
+            storage.load(self._entries.get(storage.param, {}), self._masters.get(index))
         for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
             group.update(rates)
         if parts.scaler is not None and self._scaler:
@@ -190,10 +193,10 @@ class _Load:
             ema = parts.ema.state_dict()  # For its `_metadata`, without which some modules refuse to load.
             ema.update(own["ema"])
             parts.ema.load_state_dict(ema)
-        followers, monitor = parts.followers, parts.followers.monitor
-        (followers.num_updates, monitor.streak), monitor.stuck = self._counts if own else (0, 0), None
+        post_step, monitor = parts.post_step, parts.post_step.monitor
+        (post_step.num_updates, monitor.streak), monitor.stuck = self._counts if own else (0, 0), None
         if num_updates is not None or self._moves_schedule:
-            followers.set_count(followers.num_updates if num_updates is None else int(num_updates), parts.schedulers)
+            post_step.set_count(post_step.num_updates if num_updates is None else int(num_updates))
         if self._mismatches:
             new_ema = parts.ema is not None and not self._ema
             advice = " So load the model's weights into ema.module, unless it was built from them." if new_ema else ""
@@ -203,7 +206,7 @@ class _Load:
 
 
 def _groups(parts: Parts) -> list[State]:
-    return [group for optimizer in parts.weights.optimizers for group in optimizer.param_groups]
+    return [group for optimizer in parts.parameters.optimizers for group in optimizer.param_groups]
 
 
 def _sections(state: Mapping[str, Any]) -> tuple[Any, Any, Any]:

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from .._base.optimizers import State, is_stock, moment_keys
+from .._base.optimizers import State
 from .._base.snapshot import reachable
 from .._base.tensors import copy_like, is_dtensor, local, map_tensors
 from .._kernels.job import BLOCK, same_order
-from .._weights.eight_bit import from_eight_bit, is_eight_bit, to_eight_bit
-from .._weights.weights import Weights
+from .._rules import RULES, rule_of
+from .._weights.eight_bit_state import has_moment
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
 from .damage import MOMENTS
 from .placeholders import claim
 
@@ -24,11 +26,11 @@ _KERNEL_FLAGS = ("fused", "foreach", "capturable")
 class OptimizerLoad:
     """`begin` may raise, and a `Snapshot` can take it back. `finish` cannot fail."""
 
-    def __init__(self, optimizer: Optimizer, saved: State, weights: Weights) -> None:
-        self._optimizer, self._saved, self._eight_bit = optimizer, saved, optimizer in weights.eight_bit
+    def __init__(self, optimizer: Optimizer, saved: State, parameters: Parameters) -> None:
+        self._optimizer, self._saved, self._parameters = optimizer, saved, parameters
         # torch's own load would hold the old state and a copy of the new one at once.
-        self._by_tensor = self._eight_bit or (
-            is_stock(optimizer)
+        self._by_tensor = bool(parameters.storage_class(optimizer).needs_kernels) or (
+            rule_of(optimizer) is not None
             and not optimizer._optimizer_load_state_dict_pre_hooks
             and not optimizer._optimizer_load_state_dict_post_hooks
         )
@@ -55,10 +57,10 @@ class OptimizerLoad:
         saved = map_tensors(self._own, {**self._saved, "state": {}})
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         if not self._by_tensor:
-            held = dict(zip(indices, (x for group in optimizer.param_groups for x in group["params"]), strict=True))
+            held = dict(zip(indices, self._held(), strict=True))
             for index, entry in self._saved["state"].items():
-                wide = is_stock(optimizer) and is_eight_bit(entry)
-                saved["state"][index] = self._widened(entry, held[index]) if wide else map_tensors(self._own, entry)
+                converted = rule_of(optimizer) and self._converted(entry, held[index][1], held[index][0], {})
+                saved["state"][index] = converted or map_tensors(self._own, entry)
         for group, current in zip(saved["param_groups"], live, strict=True):
             group.update({flag: current[flag] for flag in _KERNEL_FLAGS if flag in current})
         sources = [dict(saved["state"].get(index) or {}) for index in indices]
@@ -75,22 +77,22 @@ class OptimizerLoad:
             for state in filter(None, (holder.state.get(tensor) for holder in holders)):
                 _undo_casts(state, source, tensor, group, id(tensor) in exact)
 
-    def finish(self, masters: Mapping[int, Tensor]) -> None:
-        """`masters` are the saved ones, by the `id` of the optimizer's tensors."""
-        optimizer = self._optimizer
-        for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True) if self._by_tensor else ():
-            if self._eight_bit:
-                entry = {**entry, "master": masters[id(tensor)]} if id(tensor) in masters else entry
-                moments = [x for x in moment_keys(optimizer, group) if entry.get(x) is not None or f"{x}_8bit" in entry]
-                state = to_eight_bit(entry, tensor, moments) if entry else {}
-            elif is_eight_bit(entry):
-                state = self._widened(entry, tensor)
-            else:
+    def finish(self, masters: Mapping[Storage, Tensor]) -> None:
+        """`masters` are the saved ones."""
+        if not self._by_tensor:
+            return
+        for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
+            state = self._converted(entry, tensor, group, masters)
+            if state is None:
                 state = {key: self._placed(key, value, tensor, group) for key, value in entry.items()}
-                if type(optimizer) is SGD:
-                    state.pop("step", None)  # Only 8-bit state counts SGD's steps.
+                if not RULES[type(self._optimizer)].counts_steps:
+                    state.pop("step", None)  # 8-bit state counts the steps of every rule.
             if state:
-                optimizer.state[tensor] = state
+                self._optimizer.state[tensor] = state
+
+    def _converted(self, entry: State, tensor: Tensor, group: State, masters: Mapping[Storage, Tensor]) -> State | None:
+        storage = self._parameters.by_id[id(tensor)]
+        return storage.convert(entry, masters.get(storage), RULES[type(self._optimizer)], group)
 
     def _held(self) -> list[tuple[State, Tensor]]:
         return [(group, tensor) for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -98,14 +100,14 @@ class OptimizerLoad:
     def _check(self, index: int, tensor: Tensor, entry: State) -> None:
         if not type(self._optimizer).__module__.startswith(("torch.", "timm.")):
             return
-        if is_stock(self._optimizer) and torch.as_tensor(entry.get("step", 0)).numel() != 1:
+        if rule_of(self._optimizer) and torch.as_tensor(entry.get("step", 0)).numel() != 1:
             raise ValueError(f"step of parameter {index} is not one number")
         for key, value in entry.items():
-            if key.endswith("_8bit") and not is_stock(self._optimizer):
+            if key.endswith("_8bit") and not rule_of(self._optimizer):
                 raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")
             if key.removesuffix("_8bit") not in (*MOMENTS, "master", "extra_bits") or not isinstance(value, Tensor):
                 continue
-            if not value.ndim and not is_stock(self._optimizer):  # NovoGrad has one second moment for a whole tensor.
+            if not value.ndim and not rule_of(self._optimizer):  # NovoGrad has one second moment for a whole tensor.
                 continue
             if value.shape != tensor.shape:
                 shapes = f"{tuple(value.shape)}, and the parameter has {tuple(tensor.shape)}"
@@ -120,15 +122,11 @@ class OptimizerLoad:
                 raise ValueError(f"{scale_key} of parameter {index} has the wrong length")
 
     def _check_complete(self, group: State, entry: State) -> None:
-        if type(self._optimizer) is not SGD and entry.keys() - {"master", "extra_bits", "step"}:
-            for key in ("step", *moment_keys(self._optimizer, group)):
-                if key not in entry and f"{key}_8bit" not in entry:
+        rule = RULES[type(self._optimizer)]
+        if rule.counts_steps and entry.keys() - {"master", "extra_bits", "step"}:
+            for key in ("step", *rule.moments(group)):
+                if not has_moment(entry, key):
                     raise ValueError(f"the state of a parameter lacks {key}")
-        if self._eight_bit and group.get("amsgrad"):
-            raise ValueError("it was saved with amsgrad, which state_bits=8 cannot go with")
-
-    def _widened(self, entry: State, tensor: Tensor) -> State:
-        return from_eight_bit(entry, tensor, counts_steps=type(self._optimizer) is not SGD)
 
     def _placed(self, key: str, value: Any, tensor: Tensor, group: State) -> Any:
         if key == "step":

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import State, is_second_order, moment_keys, needs_closure
+from .._base.optimizers import State, is_second_order, needs_closure
 from .._base.snapshot import Snapshot, reachable
 from .._base.tensors import map_tensors
-from .._weights.eight_bit import to_eight_bit
+from .._rules import RULES
+from .._weights.parameters import Parameters
 
 _OFFERED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
-def add_placeholders(optimizer: Optimizer, saved: State, eight_bit: bool) -> list[int | str]:
+def add_placeholders(optimizer: Optimizer, saved: State, parameters: Parameters) -> list[int | str]:
     """Give zeroed state to the parameters that have none yet, and the groups the keys that a first step adds.
 
     Returns the parameters' indices, and "<group>.<key>" for each such key.
@@ -30,8 +31,9 @@ def add_placeholders(optimizer: Optimizer, saved: State, eight_bit: bool) -> lis
     for index, (group, tensor) in enumerate(held):
         if not tensor.requires_grad or saved["state"].get(index):
             continue
-        if eight_bit:
-            state, groups = to_eight_bit({}, tensor, moment_keys(optimizer, group)), optimizer.param_groups
+        storage = parameters.by_id[id(tensor)]
+        if storage.needs_kernels:
+            state, groups = storage.prepare_state(RULES[type(optimizer)], group), optimizer.param_groups
         else:
             state, groups = _after_one_step(optimizer, tensor)
         if state:

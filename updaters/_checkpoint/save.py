@@ -5,7 +5,6 @@ import copy
 from .._base.optimizers import State
 from .._base.tensors import copy_like, is_dtensor
 from .._base.warnings import warn
-from .._weights.masters import MasterSlot
 from .damage import count_states, write_contents
 from .parts import Parts
 from .placeholders import add_placeholders
@@ -13,31 +12,32 @@ from .placeholders import add_placeholders
 
 def save(parts: Parts, several: bool) -> State:
     """Large tensors are shared with the run, as in torch's own `state_dict`."""
-    weights, slots = parts.weights, parts.weights.slots
-    optimizers = [optimizer.state_dict() for optimizer in weights.optimizers]
-    sharded = any(is_dtensor(slot.weight) for slot in slots)
+    parameters, storages = parts.parameters, parts.parameters.storages
+    optimizers = [optimizer.state_dict() for optimizer in parameters.optimizers]
+    sharded = any(is_dtensor(storage.param) for storage in storages)
     own: State = {
         "version": 1,
-        "num_updates": parts.followers.num_updates,
-        "nonfinite_streak": parts.followers.monitor.streak,
-        "parameters": [[str(slot.held.dtype), list(slot.held.shape)] for slot in slots],
+        "num_updates": parts.post_step.num_updates,
+        "nonfinite_streak": parts.post_step.monitor.streak,
+        "parameters": [
+            [str(storage.optimizer_param.dtype), list(storage.optimizer_param.shape)] for storage in storages
+        ],
         "state_counts": list(map(count_states, optimizers)),
         "placeholders": [[] for _ in optimizers],
-        "masters": {str(index): slot.to_save() for index, slot in enumerate(slots) if isinstance(slot, MasterSlot)},
+        "masters": {str(at): master for at, storage in enumerate(storages) if (master := storage.save()) is not None},
         "window": _save_window(parts),
         "running_stats": parts.stats.state_dict(),
         "ema": None if parts.ema is None else dict(parts.ema.state_dict()),
     }
-    if weights.eight_bit:
-        own.update(version=2, state_bits=8)
+    own.update(parameters.format)
     for kind, helpers in parts.helpers.items():
         own[kind] = [{"class": type(each).__name__, "state": copy.deepcopy(each.state_dict())} for each in helpers]
     write_contents(own, optimizers)
-    for optimizer, saved, placeholders in zip(weights.optimizers, optimizers, own["placeholders"], strict=True):
+    for optimizer, saved, placeholders in zip(parameters.optimizers, optimizers, own["placeholders"], strict=True):
         if "state" in saved:  # torch hands out the optimizer's own entries, which a later step would change.
             saved["state"] = {key: copy.copy(entry) for key, entry in saved["state"].items()}
         if sharded:
-            placeholders += add_placeholders(optimizer, saved, optimizer in weights.eight_bit)
+            placeholders += add_placeholders(optimizer, saved, parameters)
     state = {"optimizer": optimizers if several else optimizers[0], "updater": own}
     if parts.scaler is not None:
         state["grad_scaler"] = parts.scaler.state_dict()
@@ -51,6 +51,6 @@ def _save_window(parts: Parts) -> State | None:
     if parts.accumulator.reducer.ranks.many:
         warn("The open window differs between ranks, and is left out of the state. Call flush() before saving.")
         return None
-    grads = ((str(index), slot.grad) for index, slot in enumerate(parts.weights.slots))
+    grads = ((str(index), storage.grad) for index, storage in enumerate(parts.parameters.storages))
     kept = {index: copy_like(grad.detach(), grad) for index, grad in grads if grad is not None}
     return {**window.state_dict(), "gradients": kept}

@@ -1,7 +1,7 @@
 """From losses to one update's gradients: backward, accumulate, reduce, measure."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from operator import ne
 from typing import Any
 
@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from .._base.contexts import phase
-from .._base.optimizers import is_stock
 from .._base.scalars import Scalar, at_least, is_one, nonfinite, over, where
 from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
 from .._ranks.reducer import Reducer
-from .._weights.slot import gradient_versions, separate_gradients, widen_gradients, widening_on_arrival
-from .._weights.weights import Weights
-from .bystanders import Bystanders
-from .scaled import Meter, ScaledGradients
+from .._rules import rule_of
+from .._weights.parameters import Parameters
+from .backend import Backend
+from .backward_hooks import BackwardHookCheck
+from .scaled import ScaledGradients
+from .sums import gradient_versions, separate_gradients, widen_gradients, widening_on_arrival
 from .update import Update
 from .window import Window
 
@@ -26,18 +27,33 @@ _BACKWARD_OPTIONS = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
 class Accumulator:
-    """Builds up the gradients of a window, on every rank alike."""
+    """Builds up the gradients of a window, on every rank alike. It keeps the reducer ready for the next micro-batch."""
 
-    def __init__(self, weights: Weights, reducer: Reducer, device: torch.device, warner: Warner) -> None:
-        self.weights, self.reducer, self._warner = weights, reducer, warner
+    def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device, warner: Warner) -> None:
+        self.parameters, self.reducer, self._warner = parameters, reducer, warner
         self.window = Window(device)
-        self.bystanders = Bystanders(weights, warner)
+        self.hook_check = BackwardHookCheck(parameters, warner)
         self.call = -1
         """The number of the current call, for the report."""
-        self._in_graph = False
-        self._filled = 0  # How many slots had a gradient after the window's last backward pass.
+        self.in_graph = False
+        """Whether the window's gradients are differentiable."""
+        self._steps = 1
+        self._filled = 0  # How many parameters had a gradient after the window's last backward pass.
         self._last_look: tuple[object, object] | None = None
         self._failed = False
+
+    def set_steps(self, steps: int) -> None:
+        """Take the number of micro-batches in a window."""
+        self._steps = steps
+        self._prepare_reducer()
+
+    def ends_window(self, accumulate: bool | None = None) -> bool:
+        """Whether the next micro-batch does."""
+        return self.window.count + 1 >= self._steps if accumulate is None else not accumulate
+
+    def check_closed(self, action: str) -> None:
+        if self.window.count:
+            raise RuntimeError(f"{action} cannot join an open window. Call flush() or reset() first.")
 
     def check_intact(self) -> None:
         if self._failed:
@@ -59,7 +75,7 @@ class Accumulator:
                 "Pass it in every call of a window, or in none."
             )
 
-    def open(self, *, mean: bool, steps: int, scale: Scalar, weighted: bool) -> None:
+    def open(self, reduction: str | None, scale: Scalar, weighted: bool) -> None:
         if weighted and self.reducer.ranks.has_unseen_ranks():
             self._warner.once(
                 "unwrapped",
@@ -68,52 +84,52 @@ class Accumulator:
             )
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
         # divide at the end instead, since the quotient would be rounded to half precision.
-        unit = steps if mean and not self.weights.halves else 1
+        mean = reduction == "mean" if reduction else weighted or self._steps > 1
+        unit = self._steps if mean and not self.parameters.halves else 1
         self.window.start(mean=mean, unit=unit, scale=scale, weighted=weighted)
-        self._in_graph = False
+        self.in_graph = False
 
     def add(
-        self,
-        loss: Tensor,
-        weight: Scalar | None,
-        options: Mapping[str, Any],
-        meter: Meter,
-        *,
-        ends: bool,
-        reads_half: bool,
+        self, loss: Tensor, weight: Scalar | None, options: Mapping[str, Any], backend: Backend, ends: bool
     ) -> None:
-        """Run one backward pass into the window, which `ends` with it or not.
-
-        If the step `reads_half` gradients as they are, they need a float32 sum only where there are several.
-        """
-        window, halves = self.window, self.weights.halves
+        """Run one backward pass into the window, which `ends` with it or not."""
+        window, halves = self.window, self.parameters.halves
         if weight is not None:
-            self._weigh(weight, meter, agree=self.reducer.will_reduce())
-        share, widens = window.share(weight), bool(halves) and not (reads_half and ends and not window.count)
-        for slot in () if widens else halves:
-            slot.spare = None
-        before = gradient_versions(self.weights.slots)
+            self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
+        # Half gradients need a float32 sum only where there are several.
+        widens = bool(halves) and bool(window.count or not ends or options.get("create_graph"))
+        saves_memory = self._saves_memory(backend)
+        if saves_memory and not widens:
+            for storage in halves:
+                storage.spare = None
+        on_arrival = widens and saves_memory and self._owns_gradients()
+        share = window.share(weight)
+        before = gradient_versions(self.parameters.grad_owners)
         self._warn_if_gradients_came_or_went(len(before))
         try:
             with (
                 phase("backward"),
                 self.reducer.backward_pass(),
-                _NOTHING if self.bystanders.looked else self.bystanders.look(),
-                widening_on_arrival(halves) if widens and reads_half and self._owns_gradients() else _NOTHING,
+                _NOTHING if self.hook_check.done else self.hook_check.around_backward(),
+                widening_on_arrival(halves, backend.bucket) if on_arrival else _NOTHING,
             ):
                 window.backward(loss, share, options)
         except BaseException:
-            if self.reducer.ranks.many or before != gradient_versions(self.weights.slots):
+            if self.reducer.ranks.many or before != gradient_versions(self.parameters.grad_owners):
                 self._failed = True
                 if not window.count:  # Nothing else is lost, so the micro-batch can simply be repeated.
                     self.reset()
             raise
-        self._in_graph |= bool(options.get("create_graph"))
+        self.in_graph |= bool(options.get("create_graph"))
         if widens:
             with phase("masters"):
-                widen_gradients(halves, at_once=not reads_half)
+                widen_gradients(halves, backend.bucket)
         self._count(loss, share)
-        self._last_look = None if ends else self._look_for_a_step()
+        self._last_look = None
+        if not ends:
+            self._filled = len(separate_gradients(self.parameters.storages)[0])
+            self._last_look = self._look_for_a_step()
+            self._prepare_reducer()
 
     def adopt(self, loss: Tensor) -> None:
         """Make a window of the gradients that someone else's backward passes have left."""
@@ -123,79 +139,112 @@ class Accumulator:
                 "This job has several ranks, but the model is not wrapped and there is no pipeline_group, so each rank "
                 "clips and skips on its own. Pass the DDP or FSDP2 model, or the stages' group as pipeline_group.",
             )
-        self.open(mean=False, steps=1, scale=1.0, weighted=False)
+        self.call += 1
+        self.parameters.refresh()
+        self.open("sum", 1.0, weighted=False)
         self._count(loss, 1.0)
 
-    def collect(self, meter: Meter, order: float, *, measured: bool, pool_loss: bool) -> Update:
-        """Close the window, and take the gradients' norm if it is to be `measured`."""
-        window, ranks = self.window, self.reducer.ranks
+    def reduce(self, backend: Backend) -> None:
+        """Average over the ranks what no wrapper has averaged in the backward pass."""
+        self.reducer.before_update()
         if self.reducer.owes_average():
             with phase("reduce"):
-                if window.weighted:
-                    self._weigh(window.peak, meter, agree=True)
-                self.reducer.average(self.weights)
+                widen_gradients(self.parameters.halves, backend.bucket)
+                separate_gradients(self.parameters.storages)
+                if self.window.weighted:
+                    self._rescale_for(self.window.peak, backend, agree=True)
+                self.reducer.average(self.parameters)
+
+    def close(self, grads: ScaledGradients, order: float, measured: bool, checked: bool, pool_loss: bool) -> Update:
+        """End the window. The gradients' norm is taken if it is to be `measured`, and `checked` for inf and NaN."""
+        window, ranks, backend = self.window, self.reducer.ranks, grads.backend
         with phase("norm"):
-            grads = ScaledGradients(self.weights.slots, meter)
             norm = grads.local_norm(order) if measured else 0.0
             norm, (shares, losses), (culprit,) = ranks.pool(norm, order, window.totals(), [self._culprit(grads)])
             loss, divisor, empty = window.close(shares, losses, pool_loss)
             norm, losses = ranks.join_stages(over(norm, divisor), order, losses)
-            if self._in_graph:
+            if self.in_graph:
                 grads.multiply_in_graph(1 / divisor)
             else:
-                grads.divisor = meter.to_scalar(divisor)
-        kept = meter.to_scalar(norm) if measured else None
-        update = Update(grads, loss, losses, window.scale, order, first_norm=kept, norm=kept, history=window.history)
-        update.culprit = culprit
-        update.empty = meter.to_scalar(empty)  # type: ignore[assignment]
+                grads.divisor = backend.to_scalar(divisor)
+        update = Update(grads, loss, losses, window.scale, order, checked, window.history, culprit=culprit)
+        update.empty = backend.to_scalar(empty)  # type: ignore[assignment]
         update.skip_if(update.empty)
+        if measured:
+            update.set_norm(norm)
+            update.first_norm = update.norm
         return update
 
-    def prepare(self, steps: int) -> None:
-        """Tell the reducer whether the next micro-batch will end a window of this length."""
-        self.reducer.prepare(self.window.count + 1 >= steps, bool(self.weights.halves))
+    def keep_sums(self, backend: Backend) -> None:
+        """Let the next window reuse this one's float32 sums, which no code of the user's has seen.
 
-    def reset(self) -> None:
-        self.weights.drop_gradients()
+        That spares glibc new pages. A GPU's allocator reuses memory anyway, and has none to spare in the forward pass.
+        """
+        if not backend.has_launches and (self.window.count > 1 or not self._saves_memory(backend)):
+            for storage in self.parameters.halves:
+                grad = storage.grad_owner.grad
+                storage.spare = grad if type(grad) is Tensor and not grad.is_sparse else None
+
+    def reset(self, window: Window | None = None) -> None:
+        """Drop the gradients and the window. A load brings a `window` of its own."""
+        self.parameters.drop_gradients()
         self.reducer.reset(self._failed)
         self.window.count, self._filled, self._last_look, self._failed = 0, 0, None, False
+        self.window = window or self.window
+        self._prepare_reducer()
+
+    @contextmanager
+    def single_batches(self) -> Iterator[None]:
+        """In this block, each micro-batch is a window."""
+        steps = self._steps
+        self.set_steps(1)
+        try:
+            yield
+        finally:
+            self.set_steps(steps)
+
+    def _prepare_reducer(self) -> None:
+        self.reducer.prepare(self.ends_window(), bool(self.parameters.halves))
+
+    def _saves_memory(self, backend: Backend) -> bool:
+        """Whether the step reads half gradients as they are, so that their copies would set the peak."""
+        return backend.kernels is not None or self.parameters.needs_kernels
 
     def _owns_gradients(self) -> bool:
         """Whether no hook on the backward pass, such as DDP's or Horovod's, will look for a gradient in `.grad`."""
         shared = self.reducer.will_reduce() or self.reducer.ranks.has_unseen_ranks()
-        return not shared and any(map(is_stock, self.weights.optimizers))
+        return not shared and any(map(rule_of, self.parameters.optimizers))
 
     def _count(self, loss: Tensor, share: Scalar) -> None:
         self.window.add(loss, share, self.call)
-        self.reducer.after_backward(bool(self.weights.halves))
-        self._filled = separate_gradients(self.weights.slots)
+        self.reducer.after_backward(bool(self.parameters.halves))
 
-    def _weigh(self, weight: Scalar, meter: Meter, agree: bool) -> None:
-        """Choose the unit of the weights. Ranks must `agree` on it before they mix their gradients."""
+    def _rescale_for(self, weight: Scalar, backend: Backend, agree: bool) -> None:
+        """Choose the unit of the sample weights. Ranks must `agree` on it before they mix their gradients."""
         window = self.window
         # A change of unit that the host cannot see would cost a pass over the gradients for each micro-batch.
-        keeps_unit = isinstance(weight, Tensor) and not self.weights.expects_float16
+        keeps_unit = isinstance(weight, Tensor) and not self.parameters.expects_float16
         peak = where(window.peak > 0, window.peak, weight) if keeps_unit else at_least(weight, window.peak)
         factor = window.raise_peak(self.reducer.ranks.largest(peak) if agree else peak)
         if window.count and not is_one(factor) and (agree or not keeps_unit):
-            grads = ScaledGradients(self.weights.slots, meter)
-            (grads.multiply_in_graph if self._in_graph else grads.multiply)(factor)
+            grads = ScaledGradients(self.parameters.storages, backend)
+            (grads.multiply_in_graph if self.in_graph else grads.multiply)(factor)
 
     def _culprit(self, grads: ScaledGradients) -> Scalar:
         """Of the tensors that are not finite on this rank, the last position in the model. Only shards need this."""
         last: Scalar = -1
-        if self.reducer.ranks.many and any(is_dtensor(slot.weight) for slot in grads.slots):
-            self.weights.name_slots()
-            for slots, norms in grads.norms:
-                positions = torch.tensor([slot.position for slot in slots], device="cpu")
-                bad = where(nonfinite(norms[: len(slots)]), positions.to(norms.device, non_blocking=True), -1)
-                last = at_least(bad.max().to(grads.meter.device), last)  # type: ignore[union-attr]
+        if self.reducer.ranks.many and any(is_dtensor(storage.param) for storage in grads.storages):
+            self.parameters.name_storages()
+            for storages, norms in grads.norms:
+                positions = torch.tensor([storage.position for storage in storages], device="cpu")
+                bad = where(nonfinite(norms[: len(storages)]), positions.to(norms.device, non_blocking=True), -1)
+                last = at_least(bad.max().to(grads.backend.device), last)  # type: ignore[union-attr]
         return last
 
     def _look_for_a_step(self) -> tuple[object, object]:
         """Two values that both change when an optimizer with state steps."""
-        held = next((slot.held for slot in self.weights.slots if slot.grad is not None), None)
-        states = [getattr(each, "state", {}).get(held, {}) for each in self.weights.optimizers]
+        held = next((storage.optimizer_param for storage in self.parameters.storages if storage.grad is not None), None)
+        states = [getattr(each, "state", {}).get(held, {}) for each in self.parameters.optimizers]
         tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
         return getattr(held, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]
 

@@ -10,8 +10,8 @@ from .._base.scalars import Scalar, at_least
 from .._base.tensors import HALF, is_dtensor, local
 from .._ranks.ranks import Ranks
 from .._weights.model import unwrap
-from .._weights.slot import Slot
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
 from .scaled import ScaledGradients
 from .update import Update
 
@@ -21,7 +21,7 @@ ClipFn = str | Callable[[list[Tensor], float], object]
 
 
 def clip(
-    update: Update, mode: ClipFn, limit: float, chosen: Iterable[Tensor] | None, weights: Weights, ranks: Ranks
+    update: Update, mode: ClipFn, limit: float, chosen: Iterable[Tensor] | None, parameters: Parameters, ranks: Ranks
 ) -> None:
     """Clip the gradients of the `chosen` parameters of the model, or by default of all that are trained."""
     grads, order = update.grads, update.order
@@ -30,21 +30,21 @@ def clip(
     if mode == "norm" and chosen is None and update.norm is not None:
         update.clip_norm, update.clip_limit = _clip_later(grads, update.norm, limit), limit
         return
-    slots = weights.slots if chosen is None else weights.among(_checked(chosen))
+    storages = parameters.storages if chosen is None else parameters.among(_checked(chosen))
     if callable(mode):
-        grads.show()
-        mode([slot.held for slot in slots if slot.held.requires_grad], limit)
+        grads.expose_unscaled_grads()
+        mode([storage.optimizer_param for storage in storages if storage.optimizer_param.requires_grad], limit)
         return
     grads.divide()
     if mode == "agc":
-        head = set(weights.among(head_parameters(weights.model))) if chosen is None else ()
-        clip_adaptively([slot for slot in slots if slot not in head], limit, order)
+        head = set(parameters.among(head_parameters(parameters.model))) if chosen is None else ()
+        clip_adaptively([storage for storage in storages if storage not in head], limit, order)
     elif mode == "value":
-        clip_by_value(grads.part(slots), limit)
+        clip_by_value(grads.part(storages), limit)
     else:
-        part = grads.part(slots)
+        part = grads.part(storages)
         norm, _ = ranks.join_stages(ranks.pool(part.local_norm(order), order).norm, order)
-        update.clip_norm, update.clip_limit = _clip_later(part, grads.meter.to_scalar(norm), limit), limit
+        update.clip_norm, update.clip_limit = _clip_later(part, grads.backend.to_scalar(norm), limit), limit
         part.divide()
 
 
@@ -72,16 +72,16 @@ def clip_by_value(grads: ScaledGradients, limit: float) -> None:
         torch._foreach_clamp_max_(alike, limit)
 
 
-def clip_adaptively(slots: Iterable[Slot], limit: float, order: float) -> None:
+def clip_adaptively(storages: Iterable[Storage], limit: float, order: float) -> None:
     """AGC (Brock et al., 2021) with timm's constants: each unit's gradient is held to its weights' norm."""
-    for slot in slots:
-        weight, grad = slot.held.detach(), slot.grad
+    for storage in storages:
+        weight, grad = storage.optimizer_param.detach(), storage.grad
         if grad is None or not grad.numel():
             continue
         if grad.is_sparse:
             dense = grad.to_dense()
             dense *= _agc_factor(weight, dense, limit, order)
-            slot.grad = dense.sparse_mask(grad.coalesce())
+            storage.grad = dense.sparse_mask(grad.coalesce())
         else:
             local(grad).copy_(local(grad) * _agc_factor(weight, grad, limit, order))
 

@@ -1,7 +1,7 @@
 """Norms that are accurate on large tensors, and finite exactly when every element is."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.scalars import FLOAT32_MAX, Scalar, finite, nonfinite, wide_dtype
 from .._base.tensors import HALF, safe_norm
-from .._kernels.job import DTYPES, Kernels, are_dense, flat, is_dense
+from .._kernels.job import DTYPES, flat, is_dense
 
 # A float32 sum drifts as it grows. A dot product of this length is within about 6e-5, even with outliers.
 _DOT = 2**16
@@ -29,10 +29,6 @@ class Norms(NamedTuple):
     joint: Scalar
     each: Tensor | None
     """It begins with the norm of each tensor. None where only `joint` was measured, which is then finite."""
-
-
-Measure = Callable[[list[Tensor], float], Norms]
-"""Takes tensors of one device and dtype, none of them empty, and the order."""
 
 
 def measure_now(tensors: list[Tensor], order: float) -> Norms:
@@ -57,13 +53,6 @@ def measure_each(tensors: list[Tensor], order: float) -> Norms:
         else torch.stack([safe_norm(x, order) for x in tensors])
     )
     return Norms(safe_norm(each, order), each)
-
-
-def kernel_norms(kernels: Kernels | None, tensors: list[Tensor], order: float) -> Tensor | None:
-    """The norm of each tensor and last that of all, or None if these are not for the kernels."""
-    if kernels is None or order != 2 or tensors[0].dtype not in DTYPES or not are_dense(tensors):
-        return None
-    return kernels.norms(tensors)
 
 
 def _quick_norm(tensors: list[Tensor]) -> float:

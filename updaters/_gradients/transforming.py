@@ -9,7 +9,7 @@ from .._base.checks import brief, check_callable
 from .._base.scalars import Flag, as_tensor, either, nonfinite
 from .._base.tensors import is_dtensor
 from .._ranks.ranks import Ranks
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
 from ..spikes import SkipSpikes
 from ..transforms import Gradients, Transform
 from .update import Update
@@ -29,23 +29,28 @@ def need_gradients(transforms: Sequence[Transform]) -> bool:
     return any(type(transform) is not SkipSpikes for transform in transforms)
 
 
-def run_transforms(transforms: Sequence[Transform], update: Update, weights: Weights, ranks: Ranks) -> None:
+def run_transforms(transforms: Sequence[Transform], update: Update, parameters: Parameters, ranks: Ranks) -> None:
     """Run them in order, and bring the update's norm and skip flag up to date."""
     grads, norm, order = update.grads, update.norm, update.order
     assert norm is not None
     if need_gradients(transforms):
-        grads.show()
+        grads.expose_unscaled_grads()
 
     def named() -> Iterator[tuple[str, Tensor]]:
-        return ((slot.name, slot.held) for slot in weights.in_model_order() if slot.grad is not None)
+        return (
+            (storage.name, storage.optimizer_param)
+            for storage in parameters.in_model_order()
+            if storage.grad is not None
+        )
 
-    bad = as_tensor(nonfinite(norm), grads.meter.device, torch.bool)
+    bad = as_tensor(nonfinite(norm), grads.backend.device, torch.bool)
     veto = _vetoes(transforms, Gradients(grads.reported(norm), bad, named))
     if need_gradients(transforms):
-        grads.regroup(weights.slots)
+        grads.regroup(parameters.storages)
         pooled = ranks.pool(grads.local_norm(order), order, [veto])
         norm, votes = ranks.join_stages(pooled.norm, order, *pooled.means)
-        update.norm, veto = grads.meter.to_scalar(norm), votes > 0
+        update.set_norm(norm)
+        veto = votes > 0
     update.skip_if(veto)
 
 

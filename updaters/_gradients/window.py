@@ -10,6 +10,7 @@ from torch import Tensor
 from .._base.checks import brief, is_number
 from .._base.scalars import Flag, Scalar, as_tensor, finite, is_one, nonzero, over, times, where, wide_dtype
 from .._base.tensors import HALF, is_dtensor
+from ..result import StepResult
 
 
 def check_reported_loss(loss: object) -> Tensor:
@@ -36,22 +37,20 @@ def check_loss(loss: object) -> Tensor:
 _WEIGHT_FIX = "Pass the number of samples or tokens that the loss is the mean of."
 
 
-def read_weight(weight: Scalar) -> float:
-    """The weight as a checked number. For a tensor on a device, the host waits."""
+def check_sample_weight(weight: Scalar, device: torch.device, runs_ahead: bool) -> Scalar:
+    """A number, or for a host that runs ahead, a tensor that stays on its device.
+
+    That one cannot be checked, so a bad value makes the update non-finite.
+    """
+    if runs_ahead and isinstance(weight, Tensor) and (weight.device == device or not weight.is_cpu):
+        weight = _one_real(weight).to(device, wide_dtype(device))
+        return torch.where((weight >= 0) & finite(weight), weight, math.nan)
     number = float(_one_real(weight)) if isinstance(weight, Tensor) else weight
     if not is_number(number):
         raise TypeError(f"weight={brief(number)} is not a number or a 0-dim tensor. {_WEIGHT_FIX}")
     if not 0 <= number < math.inf:
         raise ValueError(f"weight={number!r} is negative or not finite. {_WEIGHT_FIX}")
     return float(number)
-
-
-def unread_weight(weight: Scalar, device: torch.device) -> Scalar:
-    """A tensor on a device stays there. It cannot be checked, so a bad value makes the update non-finite."""
-    if not isinstance(weight, Tensor) or (weight.is_cpu and weight.device != device):
-        return read_weight(weight)
-    weight = _one_real(weight).to(device, wide_dtype(device))
-    return torch.where((weight >= 0) & finite(weight), weight, math.nan)
 
 
 def _one_real(weight: Tensor) -> Tensor:
@@ -113,6 +112,11 @@ class Window:
         self._shares = self._shares + share
         self.count += 1
         self.history.append((call, self._losses))
+
+    def result(self, loss: Tensor) -> StepResult:
+        """That of a micro-batch which leaves the window open."""
+        reported = as_tensor(loss, self._device, self.dtype, copy=True)
+        return StepResult(True, reported, as_tensor(self.scale, self._device, torch.float32, copy=True))
 
     def totals(self) -> list[Scalar]:
         """The sum of the shares and the sum of the losses, for the ranks to average."""

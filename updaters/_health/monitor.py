@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._base.checks import some_of
+from .._base.outcome import Outcome
 from .._base.scalars import Scalar, finite, read
 from .._base.tensors import local
-from .._base.verdict import Verdict
 from .._base.warnings import Warner
 from .._ranks.ranks import Ranks
-from .._weights.slot import Slot
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
 from ..progress import KEPT_INCIDENTS, Incident, NonFiniteError, Report
 from ..scaler import LossScaler
 
@@ -25,14 +25,14 @@ class Evidence:
     last_call: int
     losses: list[tuple[int, Scalar]]
     """Each call of the window, with the sum of the losses up to it."""
-    norms: list[tuple[list[Slot], Tensor]]
+    norms: list[tuple[list[Storage], Tensor]]
     culprit: Scalar
     """The position of a parameter that may be bad on another rank alone, or -1."""
 
 
 class Monitor:
-    def __init__(self, weights: Weights, ranks: Ranks, warner: Warner) -> None:
-        self._weights, self._ranks, self._warner = weights, ranks, warner
+    def __init__(self, parameters: Parameters, ranks: Ranks, warner: Warner) -> None:
+        self._parameters, self._ranks, self._warner = parameters, ranks, warner
         self._totals = dict.fromkeys(("updates", "skipped", "nonfinite", "clipped"), 0)
         self._incidents: deque[tuple[str, Evidence]] = deque(maxlen=KEPT_INCIDENTS)
         self._recent: deque[str | None] = deque(maxlen=100)  # For each update, why it was skipped.
@@ -42,26 +42,26 @@ class Monitor:
         self.stuck: tuple[int, str, Evidence] | None = None
         """A streak that reached `max_skips`. Every rank has to raise the error in the same call."""
 
-    def record(self, verdict: Verdict, evidence: Evidence, scaler: LossScaler | None, max_skips: int | None) -> None:
-        """Take in a verdict that has reached the host."""
-        totals, bad = self._totals, bool(verdict.nonfinite or not finite(verdict.norm))
-        totals["skipped" if verdict.skipped else "updates"] += 1
+    def record(self, outcome: Outcome, evidence: Evidence, scaler: LossScaler | None, max_skips: int | None) -> None:
+        """Take in a outcome that has reached the host."""
+        totals, bad = self._totals, bool(outcome.nonfinite or not finite(outcome.norm))
+        totals["skipped" if outcome.skipped else "updates"] += 1
         totals["nonfinite"] += bad
-        cause = "empty" if verdict.empty else "veto" if not bad else "gradient" if finite(verdict.loss) else "loss"
-        if verdict.skipped or bad:
+        cause = "empty" if outcome.empty else "veto" if not bad else "gradient" if finite(outcome.loss) else "loss"
+        if outcome.skipped or bad:
             self._incidents.append((cause, evidence))
-        if not verdict.skipped:
-            totals["clipped"] += bool(verdict.clip_norm > verdict.clip_limit)
+        if not outcome.skipped:
+            totals["clipped"] += bool(outcome.clip_norm > outcome.clip_limit)
             self.streak = 0
             self._recent.append(None)
             return
-        if verdict.nonfinite:
+        if outcome.nonfinite:
             self._first_bad = self._first_bad if self.streak else (cause, evidence)
             self.streak += 1
             if max_skips is not None and self.streak >= max_skips:
                 self.stuck, self.streak = (self.streak, cause, evidence), 0
         dynamic = scaler if scaler and scaler.dynamic else None
-        if dynamic and verdict.nonfinite and (cause != "loss" or dynamic.backoff_on_bad_loss):
+        if dynamic and outcome.nonfinite and (cause != "loss" or dynamic.backoff_on_bad_loss):
             self._warn_of_scale(dynamic)
         # A scaler finds its first scale by overflowing, which is healthy for as long as it can go lower.
         if not (dynamic and cause == "gradient" and not totals["updates"] and dynamic.get_scale() > dynamic.min_scale):
@@ -82,7 +82,7 @@ class Monitor:
             advice = "Every micro-batch of its window had a weight of 0, so check the data and the labels' mask."
         else:
             advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
-        if self._ranks.largest(float(any(map(_has_nonfinite, self._weights.model.parameters())))):
+        if self._ranks.largest(float(any(map(_has_nonfinite, self._parameters.model.parameters())))):
             advice += " But first, the weights are not finite: go back to a checkpoint from before they went bad."
         if self._first_bad is not None:
             advice += f" The first of them was at call {self._incident(*self._first_bad).call}."
@@ -100,12 +100,14 @@ class Monitor:
 
     def _affected(self, evidence: Evidence) -> list[str]:
         """The parameters whose gradients were not finite, from the loss backward."""
-        self._weights.name_slots()
+        self._parameters.name_storages()
         culprit = read(evidence.culprit)
-        slots = {slot for slot in self._weights.slots if slot.position == culprit}
+        storages = {storage for storage in self._parameters.storages if storage.position == culprit}
         for owners, norms in evidence.norms:
-            slots.update(slot for slot, norm in zip(owners, norms.cpu().tolist(), strict=False) if not finite(norm))
-        return [slot.name for slot in sorted(slots, key=lambda slot: -slot.position)]
+            storages.update(
+                storage for storage, norm in zip(owners, norms.cpu().tolist(), strict=False) if not finite(norm)
+            )
+        return [storage.name for storage in sorted(storages, key=lambda storage: -storage.position)]
 
     def _warn_of_skips(self) -> None:
         causes = Counter(filter(None, self._recent))

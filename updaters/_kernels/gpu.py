@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .job import DTYPES, Batch
-from .table import ROW, norm_columns, step_rows, words
+from .job import DTYPES, Batch, Columns
+from .table import ROW, step_rows, words
 
 THREADS = 128
 """The threads of one program."""
@@ -57,16 +57,14 @@ def missing_build_tool() -> str | None:
     return None
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor | None:
+def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     from . import triton_kernels as kernels
 
-    if (columns := norm_columns(tensors)) is None:
-        return None
     sizes, addresses = columns
     starts = _first_programs(tuple(sizes), kernels.NORM_CHUNK, kernels.MAX_NORM_PROGRAMS)
     rows, programs, device = len(sizes), starts[-1], tensors[0].device
     with torch.cuda.device_of(tensors[0]):
-        table = _upload(starts + words(sizes + addresses), device, spare_words=programs)
+        table = _upload(starts + words([*sizes, *addresses]), device, spare_words=programs)
         result = torch.empty(rows + 1, dtype=torch.float64, device=device)
         kernels.sum_squares[(programs,)](
             table, rows, DTYPES.index(tensors[0].dtype), num_warps=_warps(device), **_OPTIONS

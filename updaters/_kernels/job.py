@@ -148,14 +148,17 @@ def addresses_of(tensors: dict[str, list[Tensor]]) -> dict[str, list[int]]:
     return {name: list(map(Tensor.data_ptr, column)) for name, column in tensors.items()}
 
 
+Columns = tuple[Sequence[int], Sequence[int]]
+"""The sizes of some tensors, and their addresses."""
+
+
 class Kernels(Protocol):
     """One formulation of the two passes. All tensors of a call are on one device, and none is empty."""
 
-    def norms(self, tensors: Sequence[Tensor]) -> Tensor | None:
+    def norms(self, tensors: Sequence[Tensor], columns: Columns) -> Tensor:
         """The 2-norm of each tensor, and last that of all together, in float64.
 
-        The tensors are plain and strided, and share one of `DTYPES`. A norm is finite exactly when all of its elements
-        are. The answer is None if some tensor has gaps or no memory.
+        The tensors are dense and share one of `DTYPES`. A norm is finite exactly when all of its elements are.
         """
 
     def step(self, batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
@@ -171,10 +174,18 @@ def is_dense(tensor: Tensor) -> bool:
     return _is_plain(tensor) and fills_memory(tensor)
 
 
-def have_memory(tensors: Sequence[Tensor], addresses: Sequence[int] = ()) -> bool:
-    """`addresses` are the tensors' `data_ptr()`, if the caller has them already."""
-    lowest = min(addresses or map(Tensor.data_ptr, tensors), default=0)
-    return lowest > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
+def dense_columns(tensors: Sequence[Tensor]) -> Columns | None:
+    """None if one of these strided tensors is of a subclass, or has gaps or no memory."""
+    if set(map(type, tensors)) <= PLAIN and (
+        all(map(Tensor.is_contiguous, tensors)) or all(map(fills_memory, tensors))
+    ):
+        addresses = list(map(Tensor.data_ptr, tensors))
+        return (list(map(Tensor.numel, tensors)), addresses) if have_memory(tensors, addresses) else None
+    return None
+
+
+def have_memory(tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
+    return min(addresses) > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
 
 
 def fills_memory(tensor: Tensor) -> bool:

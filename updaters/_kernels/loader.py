@@ -10,6 +10,8 @@ from . import gpu, native
 from .job import Kernels
 from .verify import RAISED, agrees
 
+CANNOT_RUN = "The kernels cannot run"
+
 
 class KernelLookup(NamedTuple):
     kernels: Kernels | None
@@ -18,7 +20,14 @@ class KernelLookup(NamedTuple):
     broken: bool = False
     """Whether they are there, but wrong."""
     fixable: bool = False
-    """Whether they are meant for this device, and the user could mend what `reason` names."""
+    """Whether a GPU lacks them for a `reason` that the user could mend."""
+
+    @property
+    def warning(self) -> str | None:
+        """For an updater that would have taken them."""
+        if self.broken:
+            return f"The updater takes a slower step than its kernels, as {self.reason}. Please report this."
+        return f"{CANNOT_RUN}, so each update takes thousands of launches: {self.reason}." if self.fixable else None
 
     @property
     def slower(self) -> bool:
@@ -31,8 +40,7 @@ def native_kernels(device: torch.device) -> KernelLookup:
     if device.type != "cpu":
         return KernelLookup(None, f"the native kernel runs on the CPU, and the model is on {device}")
     if not native.load():
-        reason = "the package was installed without a C compiler, so it has no native kernel"
-        return KernelLookup(None, reason, fixable=True)
+        return KernelLookup(None, "the package was installed without a C compiler, so it has no native kernel")
     return _verified(native, device)
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .job import DTYPES, Batch
-from .table import ROW, norm_columns, step_rows, words
+from .job import DTYPES, Batch, Columns
+from .table import ROW, step_rows, words
 
 _PATH = Path(__file__).parent / "csrc" / "libnative.so"
 
@@ -23,11 +23,9 @@ def load() -> bool:
     return _PATH.exists()
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor | None:
+def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     _require_cpu(tensors[0])
-    if (columns := norm_columns(tensors)) is None:
-        return None
-    table, dtype = words(columns[0] + columns[1]), DTYPES.index(tensors[0].dtype)
+    table, dtype = words([*columns[0], *columns[1]]), DTYPES.index(tensors[0].dtype)
     result = (c_double * (len(tensors) + 1))()
     if not _library().updaters_norms(table.buffer_info()[0], len(tensors), dtype, result, *_resources()):
         raise MemoryError

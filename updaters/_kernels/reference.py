@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .._base.tensors import merged
 from .formats import decode_moment, decode_weight, encode_moment, encode_weight, next_count, random_bits
-from .job import BLOCK, Batch, Job, flat
+from .job import BLOCK, Batch, Columns, Job, flat
 
 # A tensor is stepped in pieces of this length, which bounds the memory of the temporaries.
 _PIECE = 2**18
 
 
-def norms(tensors: Sequence[Tensor]) -> Tensor:
+def norms(tensors: Sequence[Tensor], columns: Columns | None = None) -> Tensor:
     each = torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64))
     return torch.cat([each, torch.linalg.vector_norm(each, dim=0, keepdim=True)])
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .job import DTYPES, TENSOR_FIELDS, Batch, fills_memory, have_memory
+from .job import DTYPES, TENSOR_FIELDS, Batch
 
 # A job's row, which `Job` in native.c and the columns in triton_kernels.py follow. It begins with the number of its
 # first chunk, its size and the addresses of `TENSOR_FIELDS`, and it ends with room for the kernels' own use.
@@ -50,14 +50,6 @@ def step_rows(batch: Batch, lr: float | Tensor, divisor: float | Tensor, skip: T
     for name, addresses in batch.addresses.items():
         rows[_COLUMNS[name] :: ROW] = words(addresses)
     return rows
-
-
-def norm_columns(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]] | None:
-    """The sizes and the addresses, or None if some tensor has gaps or no memory."""
-    if not (all(map(Tensor.is_contiguous, tensors)) or all(map(fills_memory, tensors))):
-        return None
-    addresses = list(map(Tensor.data_ptr, tensors))
-    return (list(map(Tensor.numel, tensors)), addresses) if have_memory(tensors, addresses) else None
 
 
 def words(numbers: Sequence[int]) -> array:

@@ -29,13 +29,15 @@ def _compare_norms(kernels: Kernels, device: torch.device) -> str | None:
     values = torch.linspace(-3, 2, _LENGTH, dtype=float32, device=_CPU)
     finite = [values, values * 1e37], [values.bfloat16()], [values.half()]
     for tensors in (*finite, [values, values * 2e38, values.sqrt()]):
-        got, expected = kernels.norms([each.to(device) for each in tensors]), reference.norms(tensors)
-        if got is None:
-            return "The kernels gave no norms for dense tensors."
+        got, expected = norms_by(kernels, [each.to(device) for each in tensors]), reference.norms(tensors)
         got = got.cpu()
         if not torch.where(expected.isfinite(), got.isclose(expected, rtol=1e-5), ~got.isfinite()).all():
             return f"The kernels gave the norms {got.tolist()}, and the reference {expected.tolist()}."
     return None
+
+
+def norms_by(kernels: Kernels, tensors: list[Tensor]) -> Tensor:
+    return kernels.norms(tensors, ([each.numel() for each in tensors], [each.data_ptr() for each in tensors]))
 
 
 def _compare_steps(kernels: Kernels, device: torch.device) -> str | None:

@@ -19,13 +19,13 @@ from .._base.checks import (
     is_number,
 )
 from .._base.warnings import warn
-from .._followers.ema import check_ema
-from .._followers.schedulers import check_scheduler
 from .._gradients.clipping import MODES
 from .._gradients.transforming import check_transforms
+from .._post_step.ema import check_ema
+from .._post_step.schedulers import check_scheduler
 from ..scaler import LossScaler
 
-FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights", "state_bits", "pipeline_group")
+_FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights", "state_bits", "pipeline_group")
 _OTHER_NAMES = {
     **dict.fromkeys(("clip_grad", "grad_clip", "max_norm", "max_grad_norm", "gradient_clip_val"), "clip_value"),
     **dict.fromkeys(("grad_accum_steps", "accumulation_steps", "gradient_accumulation_steps"), "accum_steps"),
@@ -55,8 +55,14 @@ def likely_field(name: str, known: Iterable[str], closeness: float) -> str | Non
     return _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, list(known), n=1, cutoff=closeness)), None)
 
 
-def warn_of_near_miss(name: str, known: Iterable[str]) -> None:
-    if meant := likely_field(name, known, 0.85):
+def check_assignment(updater: Any, name: str, value: object) -> None:
+    """What holds once the updater is built."""
+    if name in _FIXED:
+        raise AttributeError(f"{name} cannot change once the updater is built. Build a new updater.")
+    if name == "scaler" and value is not None:
+        checked("skip_nonfinite", updater.skip_nonfinite, scales=True)
+    known = ["num_updates", *(field.name for field in fields(updater))]
+    if not hasattr(updater, name) and (meant := likely_field(name, known, 0.85)):
         warn(f"An updater has no field {name}, so assigning it has no effect. Did you mean {meant}?")
 
 

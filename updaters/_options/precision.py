@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._base.checks import check_choice
 from .._base.contexts import autocast_is_on
-from .._base.optimizers import held_tensors
+from .._base.optimizers import optimizer_params
 from .._ranks import fsdp
 
 Precision = str | int | torch.dtype
@@ -70,4 +70,4 @@ def with_current_autocast(fn: Callable[[], Tensor], device: torch.device) -> Cal
 
 
 def _dtypes(model: nn.Module, optimizers: Sequence[Optimizer]) -> set[torch.dtype]:
-    return {tensor.dtype for tensor in [*model.parameters()] or held_tensors(optimizers)}
+    return {tensor.dtype for tensor in [*model.parameters()] or optimizer_params(optimizers)}

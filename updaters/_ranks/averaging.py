@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from .._weights.slot import Slot, widen_gradients
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
 
 # DDP's default, which bounds the extra memory as well.
 _BUCKET_BYTES = 25 * 2**20
 
 
 def average_gradients(
-    weights: Weights,
-    slots: list[Slot],
+    parameters: Parameters,
+    storages: list[Storage],
     average: Callable[[list[Tensor]], None],
     read: Callable[[Tensor], list[float]],
 ) -> None:
@@ -23,29 +23,28 @@ def average_gradients(
 
     `average` works in place on a list of tensors, and `read` brings a tensor to the host.
     """
-    if not slots:
+    if not storages:
         return
-    widen_gradients(slots)
-    sparse = set(weights.among(sparse_weights(weights.model)))
-    absent = [slot.grad is None for slot in slots]
-    for slot in slots:
-        if slot.grad is None:
-            zeros = torch.zeros_like(slot.held, dtype=slot.gradient_dtype)
-            slot.grad = zeros.to_sparse(1) if slot in sparse else zeros
-    grads = [grad for slot in slots if (grad := slot.grad) is not None]
+    sparse = set(parameters.among(sparse_weights(parameters.model)))
+    absent = [storage.grad is None for storage in storages]
+    for storage in storages:
+        if storage.grad is None:
+            zeros = torch.zeros_like(storage.optimizer_param, dtype=storage.gradient_dtype)
+            storage.grad = zeros.to_sparse(1) if storage in sparse else zeros
+    grads = [grad for storage in storages if (grad := storage.grad) is not None]
 
     # A vector of ones and zeros is averaged along with the gradients, and tells which of them any rank had.
     # A rank that had them all need not read it, and so does not wait for its device.
     dense = next((grad for grad in grads if not grad.is_sparse), grads[0])
-    present = torch.ones(len(slots), dtype=dense.dtype, device=dense.device)
+    present = torch.ones(len(storages), dtype=dense.dtype, device=dense.device)
     for index, missing in enumerate(absent):
         if missing:
             present[index].zero_()
     average([*grads, present])
     if any(absent):
-        for slot, share in zip(slots, read(present), strict=True):
+        for storage, share in zip(storages, read(present), strict=True):
             if not share:
-                slot.grad = None
+                storage.grad = None
 
 
 def sparse_weights(model: nn.Module) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.tensors import is_dtensor
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
 from .averaging import all_reduce_mean, average_gradients, sparse_weights
 from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
@@ -126,9 +126,9 @@ class DdpReducer(Reducer):
     def owes_average(self) -> bool:
         return self.ranks.many and bool(self._unreduced())
 
-    def average(self, weights: Weights) -> None:
-        slots = weights.among(self._unreduced())
-        average_gradients(weights, slots, partial(all_reduce_mean, group=self._group), Tensor.tolist)
+    def average(self, parameters: Parameters) -> None:
+        storages = parameters.among(self._unreduced())
+        average_gradients(parameters, storages, partial(all_reduce_mean, group=self._group), Tensor.tolist)
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 

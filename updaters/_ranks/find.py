@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .._base.optimizers import held_tensors
+from .._base.optimizers import optimizer_params
 from .ddp import DdpReducer
 from .fsdp import FsdpReducer, sharded_modules
 from .ranks import Ranks, mesh_groups
@@ -36,5 +36,5 @@ def find_reducer(model: nn.Module, optimizers: Sequence[Optimizer], device: torc
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if wrappers or replicated:
         return DdpReducer([*wrappers, *map(wrapper_of, replicated)], device)
-    ranks = Ranks(mesh_groups([*model.parameters(), *held_tensors(optimizers)], []), device)
+    ranks = Ranks(mesh_groups([*model.parameters(), *optimizer_params(optimizers)], []), device)
     return FsdpReducer(ranks, sharded) if sharded else Reducer(ranks)

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import held_tensors, is_second_order
+from .._base.optimizers import is_second_order, optimizer_params
 from .._base.warnings import Warner
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
 from .ranks import Ranks
 
 
@@ -29,7 +29,7 @@ class Reducer:
                 f"optimizer={type(optimizer).__name__} measures curvature on each rank's own batch, so the "
                 "ranks would drift apart. Use one process, or a first-order optimizer."
             )
-        if any(weight.requires_grad and not self.covers(weight) for weight in held_tensors(optimizers)):
+        if any(weight.requires_grad and not self.covers(weight) for weight in optimizer_params(optimizers)):
             warner.once(
                 "ranks disagree",
                 "The optimizer trains parameters that are outside DistributedDataParallel or FSDP2, or that these were "
@@ -67,11 +67,15 @@ class Reducer:
     def after_backward(self, widened: bool) -> None:
         """Take note of a backward pass."""
 
+    def before_update(self) -> None:
+        """Runs before the first collective of an update."""
+        self.reshard()
+
     def owes_average(self) -> bool:
         """Whether some gradients still differ between ranks. The answer is the same on every rank."""
         return False
 
-    def average(self, weights: Weights) -> None:
+    def average(self, parameters: Parameters) -> None:
         """Average those gradients."""
 
     def reshard(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from .. import UpdaterWarning
+from .._kernels.loader import CANNOT_RUN
 from . import speed, table
 from .accuracy import WrongResult, weight_error
 from .cases import PRECISIONS, STEPS, Case
@@ -65,7 +66,9 @@ def _stage(row: Row, machine: Machine) -> Iterator[None]:
             fault = str(error)
         except Exception as error:
             fault = f"It raised {type(error).__name__}: {error}"
-    warned = [f"It warned: {each.message}" for each in caught if issubclass(each.category, UpdaterWarning)]
+    messages = [str(each.message) for each in caught if issubclass(each.category, UpdaterWarning)]
+    obstacle = obstacle or next((each for each in messages if each.startswith(CANNOT_RUN)), "")
+    warned = [f"It warned: {each}" for each in messages if not each.startswith(CANNOT_RUN)]
     for verdict, reason in ((table.CANNOT_RUN, obstacle), (table.WRONG, warned[0] if warned else fault)):
         if reasons := [(rank, text) for rank, text in enumerate(machine.gather(reason)) if text]:
             rank, text = reasons[0]
@@ -89,18 +92,18 @@ def _require_precision(case: Case, machine: Machine) -> None:
 
 def _require_step(case: Case, machine: Machine) -> None:
     try:
-        description = _describe_updater(case, machine)
+        names = _step_names(case, machine)
     except (ValueError, RuntimeError) as error:
         if case.step not in ("kernels", "8-bit"):
             raise
         # fuse="kernels" is refused whether they are absent or wrong. With 8-bit state, wrong ones get a warning.
         with suppress(ValueError, RuntimeError):
-            _describe_updater(replace(case, step="8-bit"), machine)
+            _step_names(replace(case, step="8-bit"), machine)
         raise CannotRun(str(error)) from error
-    if case.step == "torch" and "step='torch'" not in description:
+    if case.step == "torch" and names != ("torch",):
         raise CannotRun("The updater does not use torch's fused step on this device.")
 
 
-def _describe_updater(case: Case, machine: Machine) -> str:
+def _step_names(case: Case, machine: Machine) -> tuple[str, ...]:
     model = Model().to(machine.device, case.precision.weights)
-    return repr(case.updater(model, torch.optim.AdamW(model.parameters())))
+    return case.updater(model, torch.optim.AdamW(model.parameters())).step_names

@@ -7,38 +7,43 @@ from torch import Tensor
 
 from .._base.scalars import Scalar, finite
 from .._base.snapshot import Snapshot
+from .._gradients.sums import gradient_versions
 from .._gradients.update import Update
 from .._ranks.ranks import Ranks
 from .._weights.masters import write_to_model
-from .._weights.slot import Slot, gradient_versions
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
 from ..scaler import LossScaler
 from .stepper import Stepper
 
 
-class _Hopeless(Exception):
-    """Carries a non-finite evaluation out through the optimizer."""
+class _NonFiniteEvaluation(Exception):
+    """Carries such an evaluation out through the optimizer."""
 
 
 class ClosureStepper(Stepper):
     """`evaluate` runs the user's closure and the backward pass. The host waits for each evaluation."""
 
-    can_split = False
-
     def __init__(
         self,
-        weights: Weights,
+        parameters: Parameters,
         evaluate: Callable[[], Update],
         clip: Callable[[Update], None],
         ranks: Ranks,
         scaler: LossScaler | None,
     ) -> None:
-        super().__init__(weights.optimizers[0], weights.slots)
-        self.runs_user_code = True
-        self._weights, self._evaluate, self._clip, self._ranks, self._scaler = weights, evaluate, clip, ranks, scaler
-        self._scaler_before = scaler.state_dict() if scaler else {}
+        super().__init__(parameters.optimizers[0], [])
+        self.runs_user_code, self.can_split = True, False
+        self._parameters, self._evaluate, self._clip, self._ranks = parameters, evaluate, clip, ranks
+        self._scaler, self._scaler_before = scaler, scaler.state_dict() if scaler else {}
 
-    def evaluate(self) -> Update:
+    def first_evaluation(self) -> Update:
+        """The one that the update reports."""
+        self._first = self._evaluate_in_range()
+        self.storages = self._parameters.storages
+        return self._first
+
+    def _evaluate_in_range(self) -> Update:
         """Evaluate, at lower scales for as long as the scale can be to blame for an overflow."""
         update = self._evaluate()
         while update.nonfinite and finite(update.pooled_loss) and self._scaler and self._scaler.back_off():
@@ -47,11 +52,12 @@ class ClosureStepper(Stepper):
             self._scaler.load_state_dict(self._scaler_before)  # All the tries together count as one overflow.
         return update
 
-    def prepare(self, update: Update) -> None:
-        self._first, self.slots = update, self._weights.slots
-
-    def step(self, slots: list[Slot], *, divisor: Scalar, skip: Tensor | None) -> None:
-        first, snapshot, gradients = self._first, Snapshot(self.optimizer), gradient_versions(slots)
+    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+        first, snapshot, gradients = (
+            self._first,
+            Snapshot(self.optimizer),
+            gradient_versions(self._parameters.grad_owners),
+        )
         calls = 0
 
         @torch.no_grad()
@@ -60,15 +66,15 @@ class ClosureStepper(Stepper):
             calls += 1
             if calls == 1 and not self._changed(snapshot, gradients):
                 return first.loss.clone()
-            write_to_model(slots)
-            update = self.evaluate()
+            write_to_model(storages)
+            update = self._evaluate_in_range()
             if update.nonfinite:
                 first.skip_if(update.nonfinite, nonfinite=True)
                 first.grads.norms, first.culprit = update.grads.norms, update.culprit
                 first.pooled_loss = update.pooled_loss
-                raise _Hopeless
+                raise _NonFiniteEvaluation
             self._clip(update)
-            update.grads.show()
+            update.grads.expose_unscaled_grads()
             return update.loss
 
         try:
@@ -76,12 +82,14 @@ class ClosureStepper(Stepper):
                 self.optimizer.step(closure)  # type: ignore[arg-type]
         except BaseException as error:
             snapshot.restore()
-            if not isinstance(error, _Hopeless):
+            if not isinstance(error, _NonFiniteEvaluation):
                 raise
         finally:
-            write_to_model(slots)
+            write_to_model(storages)
 
     def _changed(self, snapshot: Snapshot, gradients: object) -> bool:
-        # Weights are compared by value, because optimizers often write through `.data`.
-        same = gradients == gradient_versions(self.slots) and snapshot.unchanged([slot.held for slot in self.slots])
+        # Parameters are compared by value, because optimizers often write through `.data`.
+        same = gradients == gradient_versions(self._parameters.grad_owners) and snapshot.unchanged(
+            [storage.optimizer_param for storage in self.storages]
+        )
         return bool(self._ranks.largest(float(not same)))

@@ -1,136 +1,128 @@
 """The step through our own kernels: one pass that unscales, clips, steps, rounds and moves the EMA."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from operator import attrgetter, itemgetter
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.optimizers import Hooks, is_stock, step_hooks
+from .._base.optimizers import Hooks, State, step_hooks
 from .._base.scalars import Scalar, as_tensor, wide_dtype
+from .._base.tensors import HALF, copy_like, local, overlapping
 from .._kernels import reference
-from .._kernels.job import Job, Kernels, is_dense, same_order
+from .._kernels.job import DTYPES, Batch, Job, Kernels, addresses_of, have_memory, is_dense
+from .._rules import Rule
 from .._weights.eight_bit import refuse_step
-from .._weights.masters import MasterSlot, write_to_model
-from .._weights.slot import Slot
-from .._weights.weights import Weights
-from .jobs import Jobs
-from .stepper import Stepper
-
-# An option that a later torch adds could change the step, so with one that is unknown torch's own step runs.
-_OPTIONS = {"lr", "weight_decay", "maximize", "foreach", "fused", "capturable", "differentiable"}
-_OPTIONS |= {"betas", "eps", "amsgrad", "decoupled_weight_decay", "momentum", "dampening", "nesterov"}
-_WEIGHT, _SETTINGS, _DEVICE = attrgetter("weight"), attrgetter("settings"), attrgetter("weight.device")
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
+from .batched import BatchStepper
+from .table import Row, Rows
 
 
-def why_no_kernels(optimizer: Optimizer, weights: Weights) -> str | None:
-    """What keeps this optimizer from the kernels, whatever its tensors are like."""
-    if not is_stock(optimizer):
-        return f"{type(optimizer).__name__} is not torch's own SGD, Adam or AdamW"
-    if not optimizer.defaults.keys() <= _OPTIONS:
-        return f"they do not know the option {min(optimizer.defaults.keys() - _OPTIONS)}"
-    if any(map(itemgetter("differentiable"), optimizer.param_groups)):
-        return "the optimizer is differentiable"
-    if weights.repeated:
-        return "a parameter is stepped twice"
-    return "the optimizer has step hooks" if optimizer not in weights.eight_bit and any(step_hooks(optimizer)) else None
-
-
-class KernelStepper(Stepper):
-    """Without `kernels` it runs their reference in torch operators, as 8-bit state needs on other devices."""
+class KernelStepper(BatchStepper):
+    """Without `kernels` it runs their reference in torch operators, for state that no other step can read."""
 
     largest_divisor = math.inf
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, kernels: Kernels | None, device: torch.device) -> None:
-        self.optimizer, self.slots, self.moved = optimizer, weights.of(optimizer), False
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        rule: Rule,
+        parameters: Parameters,
+        averages: Mapping[Storage, Tensor],
+        kernels: Kernels | None,
+        device: torch.device,
+    ) -> None:
+        super().__init__(optimizer, rule, parameters, averages)
         self.name = "kernels" if kernels else "plain"
-        self._weights, self._kernels, self._device = weights, kernels or reference, device
-        self._hooks: Sequence[Hooks] = ([], [])
-        self.saves_memory = optimizer in weights.eight_bit
-        if self.saves_memory:  # No other step could take over, so this one runs the user's hooks.
-            self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
+        self._kernels, self._device = kernels or reference, device
+        self.saves_memory = bool(parameters.storage_class(optimizer).needs_kernels)
+        # Only where no other step could take over does this one get an optimizer that has hooks.
+        self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
         self.runs_user_code = any(self._hooks)
-        self.jobs = Jobs(optimizer, weights, device)
-        self._ema_rate = 0.0
-        self.can_divide = not self.runs_user_code
-        self.can_skip = self.can_divide and not self.jobs.new_state  # A skipped first step must leave no state behind.
+        self.can_divide = self.can_split = not self.runs_user_code
+        self._ema_rate: float | None = None
+        self._apart: dict[Storage, int] = {}  # Addresses at which the weights were found not to overlap.
 
-    @property
-    def can_split(self) -> bool:
-        return not self.runs_user_code
-
-    def take_averages(self, averages: dict[Slot, Tensor], rate: float) -> list[Slot]:
-        """Move these tensors of an EMA in the same pass, where they fit. Returns the slots that it will do so for."""
-        jobs, memo = self.jobs.by_slot, self._weights.memos[self._weights.optimizers.index(self.optimizer), "ema"]
-        slots = list(filter(averages.__contains__, jobs))
-        layout = [*map(averages.__getitem__, slots), *map(_WEIGHT, map(jobs.__getitem__, slots))]
-        if not memo.matches(layout):
-            slots = [slot for slot in slots if _lies_like(averages[slot], jobs[slot].weight)]
-            if 2 * len(slots) == len(layout):
-                memo.remember(layout)
-        for slot in slots:
-            jobs[slot].ema = averages[slot]
+    def move_averages(self, rate: float) -> list[Storage]:
         self._ema_rate = rate
-        return slots
+        return [storage for rows in self.table.rows if "ema" in rows.tensors for storage in rows.storages]
 
-    def notice_new_gradients(self) -> None:
-        old, self.jobs = self.jobs.by_slot, Jobs(self.optimizer, self._weights, self._device)
-        if self.jobs.unfit:
-            raise RuntimeError(f"The kernels cannot go on, since a parameter {self.jobs.unfit[1]}.")
-        for slot in old.keys() & self.jobs.by_slot.keys():
-            self.jobs.by_slot[slot].ema = old[slot].ema
+    def why_unfit(self, storage: Storage) -> str | None:
+        param = storage.param
+        if param.dtype not in DTYPES:
+            return f"is {param.dtype}"
+        if param.dtype in HALF and self._parameters.storage_class(self.optimizer) is Storage:
+            return "is in half precision and has no master"
+        return None if is_dense(local(param)) else "is not a plain tensor that is dense in memory"
 
-    def step(self, slots: list[Slot], *, divisor: Scalar, skip: Tensor | None) -> None:
+    def prepare(self) -> str | None:
+        self._ema_rate = None
+        return super().prepare()
+
+    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
         if self._hooks[0]:
             self._run(self._hooks[0])
-            self.notice_new_gradients()
-        by_slot, new_state = self.jobs.by_slot, self.jobs.new_state
-        stepped = list(filter(by_slot.__contains__, slots))
-        jobs = list(map(by_slot.__getitem__, stepped))
-        devices = set(map(_DEVICE, jobs))
-        for device in devices:
-            some = jobs if len(devices) == 1 else [job for job in jobs if job.weight.device == device]
-            self._launch(some, device, divisor, skip)
-        self.moved = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask.
-        # The kernels write without telling autograd, which could then not catch a stale graph.
-        torch.autograd.graph.increment_version(list(map(_WEIGHT, stepped)))
-        for slot in filter(new_state.__contains__, stepped) if new_state else ():
-            self.optimizer.state[slot.held] = new_state[slot]
-        if self._weights.masters:
-            for slot in stepped:
-                if type(slot) is MasterSlot:
-                    slot.note_agreement()
-            if len(stepped) < len(slots):
-                write_to_model([slot for slot in slots if slot not in by_slot])
+            self.notice_divided_gradients()
+        super().step(storages, divisor=divisor, skip=skip)
         self._run(self._hooks[1])
 
-    def _launch(self, jobs: list[Job], device: torch.device, divisor: Scalar, skip: Tensor | None) -> None:
-        if isinstance(divisor, Tensor):
-            divisor = as_tensor(divisor, device, wide_dtype(device))
-        skip = None if skip is None else as_tensor(skip, device, torch.bool)
-        for settings in set(map(_SETTINGS, jobs)):
-            if isinstance(settings.lr, Tensor) and settings.lr.device != device:
-                moved = replace(settings, lr=settings.lr.to(device))
-                jobs = [replace(job, settings=moved) if job.settings is settings else job for job in jobs]
-        if not all(map(Tensor.numel, map(_WEIGHT, jobs))):  # An empty shard still counts its steps.
-            reference.step([job for job in jobs if not job.weight.numel()], divisor, skip, 0.0)
-            jobs = [job for job in jobs if job.weight.numel()]
-        kernels = self._kernels if device == self._device or device.type == self._device.type else reference
-        kernels.step(jobs, divisor, skip, self._ema_rate)
+    def _inspect_rows(self) -> str | None:
+        self.can_skip = self.can_divide and not self.table.new_state  # A skipped first step must leave no state.
+        moved = False
+        for rows in self.table.rows:
+            addresses = rows.addresses = addresses_of(rows.tensors)
+            if not all(map(have_memory, rows.tensors.values(), addresses.values())):
+                return "the memory of a parameter or of its state was freed"
+            moved = moved or addresses["weight"] != list(map(self._apart.get, rows.storages))
+        if not moved:
+            return None
+        weights = {x: local(x.param) for x in self.storages if x.shape is not None and is_dense(local(x.param))}
+        # Threads would race for weights that were tied through `.data`.
+        shared = partial(overlapping, by_address=self._kernels is not reference)
+        stepped = [storage for rows in self.table.rows for storage in rows.storages]
+        if not shared(list(weights.values())):
+            self._apart = {storage: weight.data_ptr() for storage, weight in weights.items()}
+        elif found := shared([weights[storage] for storage in stepped]):
+            return f"{self._parameters.name_of(stepped[found[0]].param)} shares its memory with another parameter"
+        return None
+
+    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+        settings, weight, grad = self.rule.settings(group), row["weight"], row["grad"]
+        if "ema" in row and not Job(settings, **{**row, "grad": weight}).fits():
+            del row["ema"]
+        if self.saves_memory and not Job(settings, **row).fits():  # No other step could take this gradient.
+            row["grad"] = copy_like(grad.to_dense(), weight, grad.dtype if grad.dtype in DTYPES else torch.float32)
+        if not Job(settings, **row).fits():
+            return None
+        if weight.device.type != self._device.type and not self.saves_memory:
+            return None
+        return weight.device, weight.dtype, row["grad"].dtype
+
+    def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
+        launches = defaultdict(list)
+        for rows in batches:
+            device, group = rows.tensors["weight"][0].device, self.optimizer.param_groups[rows.form.group]
+            settings, tensors, addresses = self.rule.settings(group), rows.tensors, rows.addresses
+            if isinstance(settings.lr, Tensor):
+                settings.lr = settings.lr.to(device)
+            if self._ema_rate is None and "ema" in tensors:
+                tensors, addresses = {name: column for name, column in tensors.items() if name != "ema"}, None
+            addresses = addresses or addresses_of(tensors)
+            batch = Batch(settings, tensors, addresses, rows.sizes, rows.first_step, rows.storages[0].model_write_wins)
+            # An empty shard still counts its steps.
+            launches[device, device.type == self._device.type and not rows.form.empty].append(batch)
+        for (device, usable), some in launches.items():
+            (self._kernels if usable else reference).step(
+                some,
+                as_tensor(divisor, device, wide_dtype(device)) if isinstance(divisor, Tensor) else divisor,
+                None if skip is None else as_tensor(skip, device, torch.bool),
+                self._ema_rate or 0.0,
+            )
 
     def _run(self, hooks: Hooks) -> None:
         for hook in hooks:
             hook(self.optimizer, (self.optimizer,), {})
-
-
-def _lies_like(average: Tensor, weight: Tensor) -> bool:
-    return (
-        average.dtype is torch.float32
-        and average.device == weight.device
-        and average.shape == weight.shape
-        and is_dense(average)
-        and same_order(average, weight)
-    )

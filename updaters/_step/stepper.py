@@ -5,18 +5,20 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from .._base.optimizers import is_torchs_own, step_hooks
-from .._base.scalars import FLOAT32_MAX, Scalar
+from .._base.scalars import FLOAT32_MAX, Flag, Scalar
 from .._gradients.update import Update
+from .._rules import RULES
+from .._weights.counters import place_counters
 from .._weights.masters import write_to_model
-from .._weights.slot import Slot
-from .counters import place_counters
+from .._weights.storage import Storage
+from .table import Rows
 
 
 class Stepper:
-    """Steps one optimizer, once. It is chosen anew for each update, since layouts, state and hooks can change."""
+    """Steps one optimizer. It lasts as long as its `Plan`."""
 
     name = "plain"
     can_skip = False
@@ -27,51 +29,64 @@ class Stepper:
     """Whether its gradients are to be left as they are, even while another optimizer's code could look at them."""
     largest_divisor = FLOAT32_MAX
 
-    def __init__(self, optimizer: Optimizer, slots: list[Slot]) -> None:
-        self.optimizer, self.slots = optimizer, slots
+    def __init__(self, optimizer: Optimizer, storages: list[Storage]) -> None:
+        self.optimizer, self.storages = optimizer, storages
         self._hooked = any(step_hooks(optimizer))
         self.runs_user_code = self._hooked or not is_torchs_own(optimizer)
+        self.can_split = not self.runs_user_code
+        """Whether `step` may be called for a few parameters at a time."""
         self.moved = False
-        """Whether weights have changed. This is known even if `step` raises."""
+        """Whether weights have changed in this update. This is known even if `step` raises."""
 
-    @property
-    def can_split(self) -> bool:
-        """Whether `step` may be called for a few slots at a time."""
-        return not self._hooked and is_torchs_own(self.optimizer)
+    def checked_rows(self) -> list[Rows] | None:
+        """This update's tensors, if they all pass guards that are there already. `prepare` then has nothing to do."""
+        return None
 
-    def prepare(self, update: Update) -> None:
-        """Skip an update that this step could not bear."""
+    def prepare(self) -> str | None:
+        """Look at this update's gradients and state. Returns the reason if this stepper cannot take them."""
+        return None
 
-    def notice_new_gradients(self) -> None:
-        """The gradients were divided, and so perhaps replaced, since this stepper was made."""
+    def would_overflow(self, update: Update) -> Flag:
+        """Whether finite gradients are too large for this step."""
+        return False
 
-    def step(self, slots: list[Slot], *, divisor: Scalar, skip: Tensor | None) -> None:
-        """Step these slots, and leave the model's weights up to date."""
-        versions = [slot.held._version for slot in slots]
+    def move_averages(self, rate: float) -> list[Storage]:
+        """Move the plan's averages in this update's step, where it can. Returns the parameters that those belong to."""
+        return []
+
+    def notice_divided_gradients(self) -> None:
+        """The gradients were divided, and so perhaps replaced, since `prepare`."""
+
+    def release(self) -> None:
+        """Let go of what `prepare` has collected."""
+
+    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+        """Step these parameters, and leave the model's weights up to date."""
+        versions = [storage.optimizer_param._version for storage in storages]
         try:
-            with self._restricted_to(slots), self._noting_the_end(), torch.enable_grad():
-                self._call_optimizer(divisor, skip)
+            with self._restricted_to(storages), self._noting_the_end(), torch.enable_grad():
+                self._call_optimizer()
             self.moved = True
         finally:
-            self.moved = self.moved or versions != [slot.held._version for slot in slots]
-            write_to_model(slots)
+            self.moved = self.moved or versions != [storage.optimizer_param._version for storage in storages]
+            write_to_model(storages)
 
-    def _call_optimizer(self, divisor: Scalar, skip: Tensor | None) -> None:
-        if type(self.optimizer) in (Adam, AdamW):
+    def _call_optimizer(self) -> None:
+        if type(self.optimizer) in RULES and RULES[type(self.optimizer)].counts_steps:
             place_counters(self.optimizer)
         self.optimizer.step()
 
     @contextmanager
-    def _restricted_to(self, slots: list[Slot]) -> Iterator[None]:
-        groups = [] if slots is self.slots else [(group, group["params"]) for group in self.optimizer.param_groups]
+    def _restricted_to(self, storages: list[Storage]) -> Iterator[None]:
+        groups = [] if storages is self.storages else [(x, x["params"]) for x in self.optimizer.param_groups]
         try:
-            for group, tensors in groups:
-                wanted = {id(slot.held) for slot in slots}
-                group["params"] = [tensor for tensor in tensors if id(tensor) in wanted]
+            for group, params in groups:
+                wanted = {id(storage.optimizer_param) for storage in storages}
+                group["params"] = [param for param in params if id(param) in wanted]
             yield
         finally:
-            for group, tensors in groups:
-                group["params"] = tensors
+            for group, params in groups:
+                group["params"] = params
 
     @contextmanager
     def _noting_the_end(self) -> Iterator[None]:

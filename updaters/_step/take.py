@@ -5,60 +5,69 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from .._base.scalars import reaches
 from .._gradients.update import Update
-from .._weights.slot import Slot
+from .._weights.storage import Storage
 from .stepper import Stepper
 
-Portions = Callable[[Stepper], Iterable[list[Slot]]]
-"""Gives a stepper's slots in the portions that they are to be stepped in."""
+Portions = Callable[[Stepper], Iterable[list[Storage]]]
+"""Gives a stepper's parameters in the portions that they are to be stepped in."""
 
 
-def all_at_once(stepper: Stepper) -> Iterable[list[Slot]]:
-    return [stepper.slots]
+def all_at_once(stepper: Stepper) -> Iterable[list[Storage]]:
+    return [stepper.storages]
 
 
-def take_step(update: Update, steppers: list[Stepper], portions: Portions) -> BaseException | None:
-    """Step, unless the update is skipped.
+def skip_if_too_large(update: Update, steppers: list[Stepper]) -> None:
+    """Skip if a kernel would overflow. The steppers of one name and rule all give the same answer."""
+    if not update.checks_finite:
+        return
+    for stepper in {(each.name, type(each.optimizer)): each for each in steppers}.values():
+        update.skip_if(stepper.would_overflow(update), nonfinite=True)
+    largest = min((each.largest_divisor for each in steppers), default=math.inf)
+    if (
+        isinstance(update.clip_norm, Tensor)
+        and isinstance(update.grads.divisor, Tensor)
+        and largest < math.inf
+        and not update.grads.has_float64
+    ):
+        update.skip_if(reaches(update.grads.divisor, largest), nonfinite=True)
 
-    An exception that comes after weights have moved is returned, so that the update can be completed first.
-    """
-    divisor = update.grads.divisor
-    for stepper in steppers:
-        stepper.prepare(update)
-        unread_clip = isinstance(update.clip_norm, Tensor) and update.checks_finite and not update.grads.has_float64
-        if unread_clip and stepper.largest_divisor < math.inf:
-            update.skip_if(divisor - stepper.largest_divisor >= 0, nonfinite=True)
+
+def take_step(update: Update, steppers: list[Stepper], portions: Portions) -> None:
+    """Step, unless the update is skipped. An exception that comes after weights have moved goes to `update.error`."""
+    divisor, update.error = update.grads.divisor, None
     skip = update.skip if isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
-        return None
-
-    divided, error = _divide_beforehand(update, steppers), None
+        return
+    divided = _divide_beforehand(update, steppers)
     for stepper in steppers:
         try:
-            for slots in portions(stepper):
-                stepper.step(slots, divisor=1.0 if stepper in divided else divisor, skip=skip)
-        except BaseException as raised:
+            for storages in portions(stepper):
+                stepper.step(storages, divisor=1.0 if stepper in divided else divisor, skip=skip)
+        except BaseException as error:
             if not any(each.moved for each in steppers):
                 raise
-            error = error or raised
-    return error
+            update.error = update.error or error
 
 
-def _divide_beforehand(update: Update, steppers: list[Stepper]) -> list[Stepper]:
+def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
     """Divide the gradients of the steppers that cannot do so themselves, and return those steppers."""
     grads, divisor = update.grads, update.grads.divisor
-    shown = any(each.runs_user_code for each in steppers)  # That code may look at any optimizer's gradients.
+    exposed = any(each.runs_user_code for each in steppers)  # That code may look at any optimizer's gradients.
     divided = [
         each
         for each in steppers
         if not each.can_divide
-        or (shown and not each.saves_memory)
+        or (exposed and not each.saves_memory)
         or not (isinstance(divisor, Tensor) or divisor < each.largest_divisor)
     ]
     if divided:
-        part = grads.part(dict.fromkeys(slot for each in divided for slot in each.slots))
-        (part.show if shown else part.divide)()
-        grads.shown |= shown
         for each in divided:
-            each.notice_new_gradients()
-    return divided
+            each.release()
+        part = grads.part(list(dict.fromkeys(storage for each in divided for storage in each.storages)))
+        (part.expose_unscaled_grads if exposed else part.divide)()
+        grads.exposed |= exposed
+        for each in divided:
+            each.notice_divided_gradients()
+    return set(divided)

@@ -63,10 +63,10 @@ class RunningStats:
             values = torch.cat(buffers)
             if index < len(self._saved) and self._saved[index].shape == values.shape:
                 # BatchNorm's own writes leave the version alone. A load does not, and its values must stay.
-                doubt = skipped if self._versions[index] == versions[index] else False
-                total = to_scalar(values.sum()) if doubt is False else math.nan
+                revert_jumps = skipped if self._versions[index] == versions[index] else False
+                total = to_scalar(values.sum()) if revert_jumps is False else math.nan
                 if isinstance(total, Tensor) or not math.isfinite(total):
-                    values = _repaired(values, self._saved[index].to(values), doubt)
+                    values = _repaired(values, self._saved[index].to(values), revert_jumps)
                     if write:
                         _write(buffers, values)
             saved.append(values)

@@ -1,135 +1,155 @@
 """float32 master weights for half-precision parameters."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_second_order
+from .._base.optimizers import State, is_second_order
 from .._base.snapshot import reachable
 from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged
-from .eight_bit import join_weight
-from .slot import Slot
+from .eight_bit_state import join_weight
+from .load_hooks import watch_loads
+from .storage import Storage
 
 logger = logging.getLogger("updaters")
 
 _MARK = "_updaters_master"
-_LOADED = -1  # No weight has this version, so a loaded master is always compared with its weight.
+_LOADED = -1  # No tensor has this version, so a loaded master is always compared with its parameter.
 
 
-class MasterSlot(Slot):
-    """The optimizer steps a float32 master, and the model's half weight is its rounded copy.
+class MasterStorage(Storage):
+    """The optimizer steps a float32 master, and the model's half parameter is its rounded copy.
 
     A write to either side shows in its `_version`, which is how the two are kept in step.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight)
-        self.held = self.total = nn.Parameter(weight.detach().float())
-        if type(weight) is nn.Parameter:
-            vars(self.held).update(vars(weight))  # Some optimizers read tags that the user put on a parameter.
-        setattr(self.held, _MARK, True)
+    def __init__(self, param: Tensor, optimizer: Optimizer) -> None:
+        super().__init__(param, optimizer)
+        self.optimizer_param = self.grad_owner = nn.Parameter(param.detach().float())
+        if type(param) is nn.Parameter:
+            vars(self.optimizer_param).update(vars(param))  # Some optimizers read tags that the user put there.
         self._extra_bits: Tensor | None = None
-        self.note_agreement()
+        self.param_version, self.master_version = _versions([param, self.optimizer_param])
+        """As they were when the parameter was last known to be the rounded master."""
         self.trained = False
-        """Whether the master may have digits that the weight lacks."""
+        """Whether the master may have digits that the parameter lacks."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has other tensors, with other versions and without the mark."""
         super().__setstate__(state)
-        self._versions = _LOADED, _version(self.held)
-        setattr(self.held, _MARK, True)
+        self._note_load()  # A copy has other tensors, with other versions.
 
-    def note_agreement(self) -> None:
-        """Record that the weight is the rounded master now."""
-        self._versions, self.trained = (_version(self.weight), _version(self.held)), True
+    @classmethod
+    def takes(cls, param: Tensor, trained: bool) -> bool:
+        return trained and param.dtype in HALF and not nn.parameter.is_lazy(param)
 
-    @property
-    def loaded(self) -> bool:
-        return self._versions[0] == _LOADED
+    @classmethod
+    def attach(cls, storages: Sequence["MasterStorage"], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Put the masters in the parameters' places wherever the optimizers refer to them, and widen their state."""
+        _check_optimizers(optimizers)
+        masters = {id(storage.param): storage.optimizer_param for storage in storages}
+        for container in list(reachable(optimizers)):
+            if isinstance(container, list):
+                container[:] = [masters.get(id(item), item) for item in container]
+            elif isinstance(container, dict) and any(id(x) in masters for x in (*container, *container.values())):
+                items = list(container.items())
+                container.clear()
+                for key, value in items:
+                    value = _widen(value) if id(key) in masters else masters.get(id(value), value)
+                    container[masters.get(id(key), key)] = value
+        for master in masters.values():
+            setattr(master, _MARK, True)
+        watch_loads(model, storages)
+        count = sum(local(master).numel() for master in masters.values())
+        logger.info("Keeping float32 masters for %d half-precision values: %.1f MiB.", count, count * 4 / 2**20)
 
-    def merge_model_write(self, keep_edit: bool = False, via: Callable[[Tensor], Tensor] = local) -> None:
-        """Take in a load or a clamp of the weight. Elements that it left alone keep their extra digits.
+    def merge(self) -> None:
+        """Take in a load or a clamp of the parameter. Elements that it left alone keep their extra digits."""
+        # On XLA, a merge inside the update's graph would change how that graph rounds, so a resumed run would differ.
+        values = Tensor.cpu if self.param.device.type == "xla" and self.param_version == _LOADED else local
+        half, master = values(self.param), values(self.optimizer_param)
+        if self._extra_bits is not None:
+            # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
+            master, self._extra_bits = join_weight(half, values(self._extra_bits).clamp(min=-127)), None
+        local(self.optimizer_param).copy_(merged(half, master))
+        self.param_version, self.master_version = _versions([self.param, self.optimizer_param])
 
-        With `keep_edit`, a master that was itself written to stays. `via` gives the tensors to compute with.
-        """
-        if self._model_was_written(keep_edit):
-            self.merge(via)
+    def only_model_was_written(self) -> bool:
+        param_version, master_version = _versions([self.param, self.optimizer_param])
+        return param_version != self.param_version and master_version == self.master_version
 
-    def to_save(self) -> Tensor:
+    def resize(self) -> None:
+        super().resize()
+        self.optimizer_param.data = self.param.detach().float()
+        note_agreement([self])
+
+    def save(self) -> Tensor:
         """The master as a merge would leave it. The live one stays, since the write may be about to be taken back."""
-        if self._model_was_written(keep_edit=True) and self._extra_bits is not None:
+        if self.only_model_was_written() and self._extra_bits is not None:
             self.merge()
-        saved = self.held.detach()
-        if self._model_was_written(keep_edit=True):
-            values = merged(local(self.weight), local(saved))
+        saved = self.optimizer_param.detach()
+        if self.only_model_was_written():
+            values = merged(local(self.param), local(saved))
             if not torch.equal(values, local(saved)):
                 saved = saved.clone()
                 local(saved).copy_(values)
         return saved
 
-    def _model_was_written(self, keep_edit: bool) -> bool:
-        weight_version, master_version = self._versions
-        return _version(self.weight) != weight_version and not (keep_edit and _version(self.held) != master_version)
-
-    def merge(self, via: Callable[[Tensor], Tensor] = local) -> None:
-        half, full, trained = via(self.weight), via(self.held), self.trained
-        if self._extra_bits is not None:
-            # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
-            full, self._extra_bits = join_weight(half, via(self._extra_bits).clamp(min=-127)), None
-        local(self.held).copy_(merged(half, full))
-        self.note_agreement()
-        self.trained = trained
-
-    def load(self, master: Tensor | None, extra_bits: Tensor | None) -> None:
-        """Take a saved precise value in either form, or none. The model may be loaded before or after this."""
+    def load(self, state: State, master: Tensor | None) -> None:
+        """The model may be loaded before or after this."""
+        master, extra_bits = state.get("master") if master is None else master, state.get("extra_bits")
         self.trained = master is not None or extra_bits is not None
-        self._extra_bits = None if extra_bits is None else copy_like(extra_bits, self.weight, torch.int8)
+        self._extra_bits = None if extra_bits is None else copy_like(extra_bits, self.param, torch.int8)
         if master is not None:
-            self.held.copy_(master)
+            self.optimizer_param.copy_(master)
         if self.trained:
-            self._versions = _LOADED, _version(self.held)
+            self._note_load()
         else:
             self.merge()
 
-    def resize(self) -> None:
-        super().resize()
-        self.held.data = self.weight.detach().float()
-        self.note_agreement()
+    def _note_load(self) -> None:
+        self.param_version, self.master_version = _LOADED, *_versions([self.optimizer_param])
 
 
 def is_master(tensor: Tensor) -> bool:
     return hasattr(tensor, _MARK)
 
 
-def write_to_model(slots: Sequence[Slot]) -> None:
-    """Round the masters among these into the model's weights."""
-    masters = [slot for slot in slots if isinstance(slot, MasterSlot)]
-    for_each(torch._foreach_copy_, [local(slot.weight) for slot in masters], [local(slot.held) for slot in masters])
-    for slot in masters:
-        slot.note_agreement()
+def merge_model_writes(masters: Sequence[MasterStorage]) -> None:
+    for storage, version in zip(masters, _versions([storage.param for storage in masters]), strict=True):
+        if version != storage.param_version:
+            storage.merge()
 
 
-def adopt(optimizers: Sequence[Optimizer], weights: Sequence[Tensor]) -> list[MasterSlot]:
-    """Put new masters in the places of `weights` wherever the optimizers refer to them, and widen their state."""
-    _check_optimizers(optimizers)
-    slots = [MasterSlot(weight) for weight in {id(weight): weight for weight in weights}.values()]
-    masters = {id(slot.weight): slot.held for slot in slots}
-    for container in list(reachable(optimizers)):
-        if isinstance(container, list):
-            container[:] = [masters.get(id(item), item) for item in container]
-        elif isinstance(container, dict) and any(id(item) in masters for item in (*container, *container.values())):
-            items = list(container.items())
-            container.clear()
-            for key, value in items:
-                value = _widen(value) if id(key) in masters else masters.get(id(value), value)
-                container[masters.get(id(key), key)] = value
-    count = sum(local(master).numel() for master in masters.values())
-    logger.info("Keeping float32 master weights for %d half-precision values: %.1f MiB.", count, count * 4 / 2**20)
-    return slots
+def sync_masters(masters: Sequence[MasterStorage]) -> None:
+    """Bring each parameter and its master together. Where both were written to, the master counts."""
+    merge_model_writes([storage for storage in masters if storage.only_model_was_written()])
+    write_to_model(masters)
+
+
+def write_to_model(storages: Iterable[Storage]) -> None:
+    """Round the masters among these into the model's parameters."""
+    masters = [storage for storage in storages if isinstance(storage, MasterStorage)]
+    for_each(torch._foreach_copy_, [local(x.param) for x in masters], [local(x.optimizer_param) for x in masters])
+    note_agreement(masters)
+
+
+def note_agreement(masters: Sequence[Any]) -> None:
+    """Record that each parameter is its rounded master now."""
+    versions = _versions([each.param for each in masters]), _versions([each.optimizer_param for each in masters])
+    for storage, param_version, master_version in zip(masters, *versions, strict=True):
+        storage.param_version, storage.master_version, storage.trained = param_version, master_version, True
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    # A write through `to_local()` shows in the local tensor alone.
+    return [
+        x._version if type(x) is nn.Parameter or not is_dtensor(x) else x._version + x._local_tensor._version
+        for x in tensors
+    ]
 
 
 def _widen(state: object) -> object:
@@ -138,13 +158,6 @@ def _widen(state: object) -> object:
     if isinstance(state, list):
         return [_widen(value) for value in state]
     return state.float() if isinstance(state, Tensor) and state.dtype in HALF else state
-
-
-def _version(tensor: Tensor) -> int:
-    # A write through `to_local()` shows in the local tensor alone.
-    if type(tensor) is nn.Parameter or not is_dtensor(tensor):
-        return tensor._version
-    return tensor._version + tensor._local_tensor._version
 
 
 def _check_optimizers(optimizers: Sequence[Optimizer]) -> None:

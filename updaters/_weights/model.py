@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.checks import as_tuple, brief
-from .._base.optimizers import held_tensors
+from .._base.optimizers import optimizer_params
 from .._base.tensors import is_dtensor
 from .eight_bit import has_eight_bits
 from .masters import is_master
@@ -32,7 +32,7 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
         )
     if len(set(map(id, optimizers))) < len(optimizers):
         raise ValueError("optimizer lists the same optimizer twice. Pass each one once.")
-    module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), held_tensors(optimizers)
+    module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), optimizer_params(optimizers)
     if not held:
         raise ValueError("optimizer has no parameters. Build it from model.parameters().")
     if any(map(is_master, held)) or any(map(has_eight_bits, optimizers)):
@@ -64,7 +64,7 @@ def _is_optimizer(candidate: object) -> bool:
 def compute_devices(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[torch.device]:
     """Where the parameters are used, accelerators first. Under FSDP2's CPU offload that is not where they are kept."""
     others = [weight for weight in model.parameters() if not weight.is_meta]  # Those wait to be loaded from disk.
-    devices = dict.fromkeys(map(_compute_device, [*held_tensors(optimizers), *others]))
+    devices = dict.fromkeys(map(_compute_device, [*optimizer_params(optimizers), *others]))
     return sorted(devices, key=lambda device: device.type == "cpu")
 
 

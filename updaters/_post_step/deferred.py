@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from .._base.outcome import Later
 from .._base.tensors import map_tensors
-from .._base.verdict import Later
 
 T = TypeVar("T")
 

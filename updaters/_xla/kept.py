@@ -5,8 +5,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from .._base.tensors import map_tensors
+from .._post_step.deferred import KeptOnDevice
 from ..devices import import_xla
-from .deferred import KeptOnDevice
 
 T = TypeVar("T")
 

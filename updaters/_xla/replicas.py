@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from .._base.scalars import Scalar
-from .._weights.weights import Weights
+from .._ranks.averaging import average_gradients
+from .._ranks.ranks import Ranks
+from .._ranks.reducer import Reducer
+from .._weights.parameters import Parameters
 from ..devices import cut_xla_graph, import_xla
-from .averaging import average_gradients
-from .ranks import Ranks
-from .reducer import Reducer
 
 
 class XlaRanks(Ranks):
@@ -65,11 +65,15 @@ class XlaReducer(Reducer):
     def will_reduce(self) -> bool:
         return False
 
+    def before_update(self) -> None:
+        self.ranks.match_users_layout()
+
     def owes_average(self) -> bool:
         return self.ranks.many
 
-    def average(self, weights: Weights) -> None:
-        average_gradients(weights, [slot for slot in weights.slots if slot.held.requires_grad], self._average, _read)
+    def average(self, parameters: Parameters) -> None:
+        trained = [storage for storage in parameters.storages if storage.optimizer_param.requires_grad]
+        average_gradients(parameters, trained, self._average, _read)
 
     def _average(self, tensors: list[Tensor]) -> None:
         torch._foreach_div_(tensors, self.ranks.count)  # First, so that a half-precision sum does not overflow.

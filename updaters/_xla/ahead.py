@@ -3,54 +3,49 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from .._base.checks import as_tuple
 from .._base.snapshot import TraceSnapshot
-from ..scaler import LossScaler
-from .followers import Followers
-from .schedulers import Schedulers, SchedulerStep
-
-T = TypeVar("T")
+from .._post_step.post_step import PostStep
+from .._post_step.schedulers import Schedulers, SchedulerStep
 
 _LIBRARIES = ("torch", "timm", "transformers")
 
 
-def can_step_ahead(followers: Followers, schedulers: Schedulers) -> bool:
-    """Whether an update is pending, and the step that it owes the schedulers would run none of the user's code."""
-    if followers.pending is None or followers.pending.scheduler.schedulers is not schedulers:
+def can_step_ahead(post_step: PostStep) -> bool:
+    """Whether an update is pending, and its step of the schedulers would run none of the user's code."""
+    schedulers = post_step.schedulers
+    if post_step.pending is None or post_step.pending.scheduler.schedulers is not schedulers:
         return False
     code = [part for each in _nested(schedulers) for part in (type(each), *filter(callable, _attributes(each)))]
     return all(_library_of(each) in _LIBRARIES for each in code)
 
 
-def step_ahead(
-    step: Callable[[], T], changed: object, followers: Followers, schedulers: Schedulers, scaler: LossScaler | None
-) -> T:
-    """Call `step` as if the pending update were real, and only then wait for its verdict and settle it.
+def step_ahead(step: Callable[[], None], changed: object, post_step: PostStep) -> None:
+    """Call `step` as if the pending update were real, and only then wait for its outcome and apply that.
 
     If it was skipped, all under `changed` is put back, which drops what was recorded, and `step` is called again.
     """
-    pending, undo, count = followers.pending, followers.undo, followers.num_updates
+    pending, undo, schedulers = post_step.pending, post_step.undo, post_step.schedulers
     assert pending is not None
     snapshot, right = TraceSnapshot([changed, *map(vars, _nested(schedulers))]), False
-    followers.undo, followers.num_updates = [], count + 1
+    post_step.undo = []
     try:
         with suppress(Exception):  # Unless the guess caused it, it comes again below.
-            pending.scheduler.take(count + 1, schedulers)
-            outcome = step()
-            right = not pending.verdict.get().skipped
+            pending.scheduler.take(post_step.num_updates + 1, schedulers)
+            step()
+            right = not pending.outcome.get().skipped
     finally:
-        next_undo, followers.undo, followers.num_updates = followers.undo, undo, count
+        next_undo, post_step.undo = post_step.undo, undo
         if not right:
             snapshot.restore()
-    if not right:
-        followers.settle(schedulers, scaler)
-        return step()
-    pending.scheduler = SchedulerStep(None, ())  # It has been taken.
-    followers.settle(schedulers, scaler)
-    followers.undo = next_undo
-    return outcome
+    if right:
+        pending.scheduler = SchedulerStep(None, ())  # It has been taken.
+        post_step.apply_outcome()
+        post_step.undo = next_undo
+    else:
+        post_step.apply_outcome()
+        step()
 
 
 def _nested(schedulers: Schedulers) -> Iterator[object]:

@@ -9,33 +9,33 @@ from torch import Tensor
 from .._base.optimizers import is_torchs_own
 from .._base.tensors import local
 from .._base.warnings import Warner
-from .._weights.weights import Weights
+from .._weights.parameters import Parameters
 
 
-class Bystanders:
+class BackwardHookCheck:
     """Compares the weights before and after an updater's first backward pass."""
 
-    def __init__(self, weights: Weights, warner: Warner) -> None:
-        self._weights, self._warner = weights, warner
-        self.looked = False
+    def __init__(self, parameters: Parameters, warner: Warner) -> None:
+        self._parameters, self._warner = parameters, warner
+        self.done = False
         self._kept_in: str | None = None
 
     @contextmanager
-    def look(self) -> Iterator[None]:
-        weights = [slot.weight for slot in self._weights.slots if slot.weight.requires_grad]
+    def around_backward(self) -> Iterator[None]:
+        weights = [storage.param for storage in self._parameters.storages if storage.param.requires_grad]
         versions, attached = [weight._version for weight in weights], _attached_gradients(weights)
         # A hook may write through `.data`, which leaves the version alone.
         hooked = [weight for weight in weights if weight._post_accumulate_grad_hooks]
         sums = _sums(hooked)
         yield
-        self.looked = True
+        self.done = True
         if versions != [weight._version for weight in weights] or sums != _sums(hooked):
             self._warner.once(
                 "stepped in backward",
                 "A hook changed the weights inside the backward pass. Gradients there are not yet unscaled, averaged, "
                 "clipped or checked for NaN. Turn off the optimizer's gradient release, or remove the hook.",
             )
-        if not all(map(is_torchs_own, self._weights.optimizers)):
+        if not all(map(is_torchs_own, self._parameters.optimizers)):
             self._kept_in = min((name for name, *_ in _attached_gradients(weights) - attached), default=None)
 
     def check(self, changes_gradients: bool) -> None:

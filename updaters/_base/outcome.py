@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .scalars import Flag, Scalar
+from .scalars import Flag, Scalar, negate, nonfinite
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Later(Generic[T]):
         return self._value
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     """The same on every rank. On a host that runs ahead, the fields are tensors until they are fetched."""
 
     skipped: Flag
@@ -36,19 +36,23 @@ class Verdict(NamedTuple):
     """What the norm clip compared with `clip_limit`."""
     clip_limit: float
 
+    def blames_the_batch(self, scales: bool) -> Flag:
+        """Whether it was skipped, and not just because a loss scale overflowed."""
+        return self.skipped & (negate(self.nonfinite) | nonfinite(self.loss)) if scales else self.skipped
 
-class FetchedVerdict(Later[Verdict]):
-    """A verdict whose tensors go to the host together, in the one copy that `send` starts."""
 
-    def __init__(self, verdict: Verdict, send: Callable[[Tensor], Later[Tensor]]) -> None:
-        super().__init__(verdict)
-        self._tensors = list({id(each): each for each in verdict if isinstance(each, Tensor)}.values())
+class FetchedOutcome(Later[Outcome]):
+    """An outcome whose tensors go to the host together, in the one copy that `send` starts."""
+
+    def __init__(self, outcome: Outcome, send: Callable[[Tensor], Later[Tensor]]) -> None:
+        super().__init__(outcome)
+        self._tensors = list({id(each): each for each in outcome if isinstance(each, Tensor)}.values())
         self._sent = send(torch.stack(self._tensors)) if self._tensors else None
 
-    def get(self) -> Verdict:
+    def get(self) -> Outcome:
         if self._sent is not None:
             pairs = zip(self._tensors, self._sent.get().tolist(), strict=True)
             numbers = {id(tensor): bool(number) if tensor.dtype is torch.bool else number for tensor, number in pairs}
-            self._value = Verdict(*(numbers.get(id(each), each) for each in self._value))
+            self._value = Outcome(*(numbers.get(id(each), each) for each in self._value))
             self._sent, self._tensors = None, []
         return self._value

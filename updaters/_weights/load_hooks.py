@@ -4,20 +4,20 @@ They are plain functions that hold no updater, so a model with them can still be
 """
 
 from collections.abc import Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .._base.tensors import is_dtensor
-from .masters import MasterSlot
 
-# By the `id` of the weight, which its slot keeps alive. It is only looked into, so threads need no lock.
-_WATCHING: WeakValueDictionary[int, MasterSlot] = WeakValueDictionary()
+# By the `id` of the weight, which its storage keeps alive. It is only looked into, so threads need no lock.
+_WATCHING: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def watch_loads(model: nn.Module, slots: Sequence[MasterSlot]) -> None:
-    _WATCHING.update({id(slot.weight): slot for slot in slots})
+def watch_loads(model: nn.Module, storages: Sequence[Any]) -> None:
+    _WATCHING.update({id(storage.param): storage for storage in storages})
     for module in model.modules():
         mastered = [weight for weight in module.parameters(recurse=False) if id(weight) in _WATCHING]
         if mastered and merge_load not in module._load_state_dict_post_hooks.values():
@@ -33,8 +33,8 @@ def merge_load(module: nn.Module, _: object) -> None:
     Trained masters wait for the next update, since the load may be an EMA's that is about to be taken back.
     """
     for weight in module.parameters(recurse=False):
-        if (slot := _WATCHING.get(id(weight))) is not None and not slot.trained and slot.shape == weight.shape:
-            slot.merge()
+        if (storage := _WATCHING.get(id(weight))) is not None and not storage.trained and storage.shape == weight.shape:
+            storage.merge()
 
 
 def share_versions(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:

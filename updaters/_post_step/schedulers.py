@@ -57,7 +57,7 @@ def _needs_argument(scheduler: Any) -> bool:
     return False
 
 
-def told_the_count(schedulers: Schedulers) -> list[Any]:
+def timm_schedulers(schedulers: Schedulers) -> list[Any]:
     return [each for each in as_tuple(schedulers) if hasattr(each, "step_update")]
 
 

@@ -36,6 +36,8 @@ def save_counters_on_host(optimizer: Optimizer) -> None:
 
 def _to_host(_: Optimizer, saved: dict[str, Any]) -> None:
     for group in saved["param_groups"]:
-        for index in () if group.get("fused") or group.get("capturable") else group["params"]:
+        if group.get("fused") or group.get("capturable"):
+            continue
+        for index in group["params"]:
             if "step" in (state := saved["state"].get(index, {})):
                 saved["state"][index] = {**state, "step": state["step"].cpu()}

@@ -1,0 +1,90 @@
+"""What our kernels and torch's fused step share: both walk raw memory, and take an optimizer's tensors in batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._base.optimizers import State
+from .._base.scalars import Scalar
+from .._rules import Rule
+from .._weights.masters import note_agreement, write_to_model
+from .._weights.parameters import Parameters
+from .._weights.storage import Storage
+from .stepper import Stepper
+from .table import Row, Rows, Table
+
+_UNFIT = "has a gradient or state that is sparse, or of another shape, dtype, device or layout"
+
+
+class BatchStepper(Stepper, ABC):
+    def __init__(
+        self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[Storage, Tensor]
+    ) -> None:
+        super().__init__(optimizer, parameters.of(optimizer))
+        self.rule, self._parameters = rule, parameters
+        self.groups: Iterable[int] = range(len(optimizer.param_groups))
+        # A division widens half gradients. With a table for each form, neither is checked again in every update.
+        self._tables = [Table(optimizer, rule, parameters.by_id, averages) for _ in range(2)]
+        self.table, self._prepared = self._tables[0], False
+
+    def checked_rows(self) -> list[Rows] | None:
+        self.table = self._tables[0]
+        self._prepared = self.table.still_holds() and not self._inspect_rows()
+        return self.table.rows if self._prepared else None
+
+    def prepare(self) -> str | None:
+        return None if self._prepared else self._collect(self._tables[0])
+
+    def notice_divided_gradients(self) -> None:
+        self.release()
+        if reason := self._collect(self._tables[1]):
+            raise RuntimeError(f"The step cannot go on, since {reason}.")
+
+    def release(self) -> None:
+        self.table.release()
+        self._prepared = False
+
+    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+        batches, new_state = self.table.rows, self.table.new_state
+        if storages is not self.storages:
+            wanted = set(storages)
+            batches = [rows.where(mask) for rows in batches if any(mask := [x in wanted for x in rows.storages])]
+        self._launch(batches, divisor, skip)
+        self.moved = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask.
+        stepped = list(chain.from_iterable(rows.storages for rows in batches))
+        # The kernels write without telling autograd, which could then not catch a stale graph.
+        torch.autograd.graph.increment_version([storage.param for storage in stepped])
+        if new_state:
+            done = set(stepped)
+            self.optimizer.state.update({x.optimizer_param: state for x, state in new_state.items() if x in done})
+        if self._parameters.masters:
+            for rows in batches:
+                if rows.storages[0].optimizer_param is not rows.storages[0].param:
+                    note_agreement(rows.storages)
+            if len(stepped) < len(storages):  # The user may have written to a master that has no gradient.
+                write_to_model(set(storages).difference(stepped))
+
+    def _collect(self, table: Table) -> str | None:
+        self.table = table
+        if not table.still_holds() and (unfit := table.check(self._fit, self.groups)):
+            return f"{self._parameters.name_of(unfit.param)} {self.why_unfit(unfit) or _UNFIT}"
+        return self._inspect_rows()
+
+    @abstractmethod
+    def why_unfit(self, storage: Storage) -> str | None:
+        """What keeps a parameter from this step, whatever its gradient and state are like."""
+
+    @abstractmethod
+    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+        """See `Fit`."""
+
+    @abstractmethod
+    def _inspect_rows(self) -> str | None:
+        """Set `can_skip` and `can_divide` for the table's rows. Returns the reason if they cannot be stepped."""
+
+    @abstractmethod
+    def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None: ...
