@@ -86,7 +86,7 @@ def plateau():
         ({"loss_scale": -1}, ValueError, "loss_scale=-1"),
         ({"loss_scale": False, "scaler_kwargs": {"hysteresis": 2}}, ValueError, "loss_scale=False"),
         ({"loss_scale": 8, "scaler_kwargs": {"init_scale": 4}}, ValueError, "contradicts init_scale=4"),
-        ({"loss_scale": 8, "skip_nonfinite": False}, ValueError, "skip_nonfinite=False"),
+        ({"loss_scale": "dynamic", "skip_nonfinite": False}, ValueError, "skip_nonfinite=False"),
         ({"scaler_kwargs": {"scale": 2}}, TypeError, "'scale'.*init_scale"),
         ({"scaler_kwargs": {"init_scale": -2}}, ValueError, "init_scale=-2"),
         ({"device": "cuda"}, ValueError, "device='cuda'.*on cpu.*model.to"),

@@ -5,6 +5,8 @@ Version 0.1.0 wrote the files here with torch 2.9, and 0.2.0 those that have its
 
 import dataclasses
 import importlib
+import pickle
+import re
 
 import pytest
 import torch
@@ -65,3 +67,9 @@ def test_a_whole_pickled_model_opens_and_trains(kind, file, hook):
         updater.model.load_state_dict(net(seed=1).state_dict())
         run(updater, batches(2))
     assert_identical(*(each.optimizer.param_groups[0]["params"] for each in (opened, fresh)))
+
+
+def test_a_new_pickle_of_a_model_names_no_private_module():
+    model = net().bfloat16()
+    updaters.Updater(model, torch.optim.SGD(model.parameters()))
+    assert set(re.findall(rb"updaters[.\w]*(?=\n)", pickle.dumps(model, protocol=2))) == {b"updaters.hooks"}

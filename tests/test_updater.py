@@ -312,3 +312,50 @@ def test_an_updater_can_be_pickled_right_after_an_update(kind):
     for each in (updater, twin):
         run(each, batches(2))
     assert_identical(everything(twin), everything(updater))
+
+
+def test_a_scaler_of_another_class_is_refused(scaled_kind):
+    updater = scaled_kind.build()
+    with pytest.raises(TypeError, match=r"LossScaler.*load_state_dict"):
+        updater.scaler = torch.amp.GradScaler("cpu")
+    run(updater, batches(1))
+    assert updater.scaler.get_scale() == 256
+
+
+def test_a_clip_that_is_assigned_without_a_threshold_is_named(kind):
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    updater.clip_fn = "value"
+    with warns_once("clip_fn='value'.*clip_value"):
+        push(updater, [5.0])
+
+
+@no_warning
+def test_a_clip_may_be_assigned_before_its_threshold_and_turned_off_by_it(kind):
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    updater.clip_fn, updater.clip_value = "value", 1.0
+    push(updater, [5.0])
+    updater.clip_value = None
+    push(updater, [5.0])
+    assert values(updater.model.w[0]) == [-6.0]
+
+
+def test_with_a_static_scale_a_transform_may_mend_gradients_that_are_not_finite(scaled_kind):
+    def mend(grads):
+        for _, parameter in grads.named_parameters():
+            parameter.grad.nan_to_num_(nan=0, posinf=8, neginf=-8)
+
+    static = {"dynamic": False, "init_scale": 128.0}
+    fields = {"scaler_kwargs": static, "skip_nonfinite": False, "transforms": [mend], "clip_value": 100.0}
+    updater = scaled_kind.build(Weights([0.0] * 3), plain_sgd(), **fields)
+    assert not values(push(updater, [float("inf"), float("nan"), 2.0]).skipped)
+    assert values(updater.model.w[0]) == [-8.0, 0.0, -2.0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_updater_that_was_built_on_the_meta_device_says_so(dtype):
+    with torch.device("meta"):
+        model = net().to(dtype)
+    updater = Updater(model, torch.optim.AdamW(model.parameters()))
+    model.to_empty(device="cpu")
+    with pytest.raises(RuntimeError, match=r"meta device.*after to_empty"):
+        run(updater, batches(1))

@@ -1,7 +1,8 @@
 """The fields, the public methods, and the one pipeline that every class runs. Start at `Updater._update`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._base.checks import brief, check_callable, check_count
-from ._base.contexts import hold_signals, never_compiled, no_grad_no_autocast, phase
+from ._base.contexts import never_compiled, no_grad_no_autocast, phase
 from ._base.optimizers import is_second_order, mean_rate, needs_closure
 from ._base.outcome import Later, Outcome
 from ._base.scalars import Scalar, as_tensor
+from ._base.signals import hold_signals
 from ._base.warnings import Warner
 from ._checkpoint.load import load
 from ._checkpoint.parts import Parts
@@ -30,7 +32,7 @@ from ._health.inspection import Inspector
 from ._health.monitor import Evidence, Monitor
 from ._health.watch import Watch
 from ._kernels.loader import KernelLookup, native_kernels
-from ._options.fields import check_assignment, checked
+from ._options.fields import checked, needs_assigning
 from ._options.precision import Precision, autocast, resolve_precision, uses_float16, with_current_autocast
 from ._post_step.deferred import DeferredCalls, KeptOnDevice
 from ._post_step.ema import Ema, EmaPlanner, EmaStep, check_ema_covers
@@ -44,8 +46,9 @@ from ._step.plan import NO_AVERAGES, Planner, StepOptions
 from ._step.stepper import Stepper
 from ._step.take import all_at_once, skip_if_too_large, take_step
 from ._weights.batchnorm import RunningStats
+from ._weights.data_writes import DataWriteCheck
 from ._weights.masters import merge_model_writes, sync_masters
-from ._weights.model import check_pair, compute_devices
+from ._weights.model import check_pair, check_still_on_meta, compute_devices
 from ._weights.parameters import Parameters, storage_classes
 from .progress import Report
 from .result import StepResult
@@ -143,22 +146,21 @@ class Updater:
         return self._call(micro_batch)
 
     def _update(self, closure: ClosureStepper | None = None) -> StepResult:
-        """The whole update. Ctrl-C waits for its end, and the window is closed however it ends."""
-        with nullcontext() if closure else hold_signals():  # A closure's step can take long, and can be undone.
-            try:
-                self._finish_previous_update()
-                update = closure.first_evaluation() if closure else self._collect()
-                watch = self._inspector.inspect(update.grads, self.watch_every)
-                self._transform(update)
-                self._clip(update)
-                with phase("step"):
-                    steppers, ema = self._plan(update, closure)
-                    self._step(update, steppers, watch)
-                with phase("finish"):
-                    return self._finish(update, ema, watch)
-            finally:
-                self._planner.release()
-                self._accumulator.reset()
+        """The whole update. The window is closed however it ends."""
+        try:
+            self._finish_previous_update()
+            update = closure.first_evaluation() if closure else self._collect()
+            watch = self._inspector.inspect(update.grads, self.watch_every)
+            self._transform(update)
+            self._clip(update)
+            with phase("step"):
+                steppers, ema = self._plan(update, closure)
+                self._step(update, steppers, watch)
+            with phase("finish"):
+                return self._finish(update, ema, watch)
+        finally:
+            self._planner.release()
+            self._accumulator.reset()
 
     # The other public methods.
 
@@ -232,9 +234,9 @@ class Updater:
     @never_compiled
     def reset(self) -> None:
         """Drop the gradients and the open window, and any inf or NaN that it left in BatchNorm's statistics."""
-        self._accumulator.reset()
-        if self.skip_nonfinite:
-            with no_grad_no_autocast(self._device):
+        with self._changing_state():
+            self._accumulator.reset()
+            if self.skip_nonfinite:
                 self._stats.repair(self._backend().to_scalar, skipped=False, keep=False)
 
     def report(self) -> Report:
@@ -253,7 +255,7 @@ class Updater:
 
     def sync_weights(self) -> None:
         """Carry an edit that was made through the optimizer, such as schedule-free's `eval()`, to the model."""
-        with no_grad_no_autocast(self._device):
+        with self._changing_state():
             self._reducer.reshard()
             sync_masters(self._parameters.masters)
         torch.clear_autocast_cache()
@@ -284,7 +286,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
         self._accumulator.check_intact()
-        with no_grad_no_autocast(self._device):
+        with self._changing_state():
             return save(self._parts(), several=isinstance(self.optimizer, list | tuple))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
@@ -292,15 +294,17 @@ class Updater:
 
         With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
         """
-        with no_grad_no_autocast(self._device):
+        with self._changing_state():
             load(self._parts(), state, strict, num_updates)
 
     # The stages, in their order. A subclass overrides those in which its device differs.
 
     def _call(self, work: Callable[[], R]) -> R:
         """What surrounds each public method that may update."""
+        if self._built_on_meta:
+            check_still_on_meta(self._parameters.model)
         self._begin_call()
-        with no_grad_no_autocast(self._device):
+        with self._changing_state():
             result = work()
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self._monitor.stuck is not None and not self._accumulator.window.count
@@ -314,6 +318,8 @@ class Updater:
 
     def _backward(self, loss: Tensor, weight: Scalar | None, options: dict[str, Any], ends_window: bool) -> None:
         self._parameters.refresh()
+        if self._idle_clip_fn:
+            self._warner.once("idle clip", f"clip_fn={brief(self.clip_fn)} has no effect until you assign clip_value.")
         if not self._accumulator.window.count:
             self._accumulator.open(self.reduction, self.scaler.current() if self.scaler else 1.0, weight is not None)
         if self.create_graph or any(map(is_second_order, self._optimizers)):
@@ -337,6 +343,8 @@ class Updater:
         accumulator, backend, clips = self._accumulator, self._backend(), self.clip_value is not None
         accumulator.hook_check.check(self._scales or accumulator.window.mean or clips)
         merge_model_writes(self._parameters.masters)
+        if found := self._data_writes.compare():
+            self._defer(self._data_writes.warn, found)
         accumulator.reduce(backend)
         untouched = not (pool_loss or accumulator.in_graph or self._changes_gradients()) and backend.measures_in_float64
         grads = ScaledGradients(
@@ -361,8 +369,9 @@ class Updater:
         if update.skip is True:
             return [], None
         update.grads.release()
-        if update.grads.exposed:  # The user's code may have added a parameter group.
+        if update.grads.exposed:  # The user's code may have added a parameter group, or written to the model.
             self._parameters.refresh()
+            merge_model_writes(self._parameters.masters)
         ema = self._ema_planner.next_step(self.ema)
         steppers: list[Stepper] = [closure] if closure else self._choose_steppers(ema)
         if ema is not None:
@@ -381,6 +390,7 @@ class Updater:
 
     def _finish(self, update: Update, ema: EmaStep | None, watch: Watch | None) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
+        self._data_writes.remember()
         outcome = update.outcome()
         if self.skip_nonfinite and self._stats:
             self._stats.repair(update.grads.backend.to_scalar, outcome.blames_the_batch(self._scales))
@@ -436,18 +446,21 @@ class Updater:
         self._stats, self._inspector = RunningStats(module), Inspector(parameters, warner)
         self._monitor, self._deferred = Monitor(parameters, self._ranks, warner), DeferredCalls()
         self._post_step = PostStep(self._monitor, self._reducer, self._device, self.scheduler)
+        self._data_writes, self._idle_clip_fn = DataWriteCheck(parameters, warner), False
         self._accumulator = Accumulator(parameters, self._reducer, self._device, warner)
         # Last, because these are the first to change anything of the user's.
         parameters.refresh()
         self._accumulator.set_steps(self.accum_steps)
+        self._data_writes.remember()
+        self._built_on_meta = self._device.type == "meta" or any(x.optimizer_param.is_meta for x in parameters.masters)
         if self.master_weights is None:
             self._inspector.check_masters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         built = "_accumulator" in vars(self) and not name.startswith("_")
-        if built:
-            check_assignment(self, name, value)
-        value = checked(name, value, self._scales or vars(self).get("scaler") is not None)
+        if built and not needs_assigning(self, name, value):
+            return
+        value = checked(self, name, value)
         if built and name == "ema" and self._parameters.model is not self.model:
             check_ema_covers(value, self._parameters.model)
         super().__setattr__(name, value)
@@ -458,6 +471,16 @@ class Updater:
             warn_if_idle(value, self._optimizers)
         elif built and name == "fuse":
             self._planner.plans = []
+        elif built and name in ("clip_fn", "clip_value"):  # A threshold of None alone is the way to turn a clip off.
+            self._idle_clip_fn = name == "clip_fn" and value is not None and self.clip_value is None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Updater":
+        """An optimizer has one updater. So whoever copies a dataclass and keeps its fields gets this one back."""
+        if memo.get(id(self.optimizer)) is self.optimizer:
+            return self
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __repr__(self) -> str:
         return (
@@ -465,6 +488,12 @@ class Updater:
             f"{'+'.join(type(each).__name__ for each in self._optimizers)}, precision={self.precision!r}, "
             f"clip_value={self.clip_value}, accum_steps={self.accum_steps}, step={'+'.join(self.step_names)!r})"
         )
+
+    @contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        """Ctrl-C and a handler that saves the run wait for the end of this block, in which autograd is off."""
+        with hold_signals(), no_grad_no_autocast(self._device):
+            yield
 
     def _find_reducer(self) -> Reducer:
         return find_reducer(self._parameters.model, self._optimizers, self._device)

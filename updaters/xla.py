@@ -87,7 +87,7 @@ class UpdaterXla(Updater):
             super()._finish_previous_update()
 
     def _choose_steppers(self, ema: EmaStep | None) -> list[Stepper]:
-        return [UndoingStepper(each, self._parameters.of(each), self._post_step) for each in self._optimizers]
+        return [UndoingStepper(each, self._parameters, self._post_step) for each in self._optimizers]
 
     def _step(self, update: Update, steppers: list[Stepper], watch: Watch | None) -> None:
         _own_gradients(update.grads)  # With or without a guess, so that both record the same graph.

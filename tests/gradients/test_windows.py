@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
@@ -168,3 +170,54 @@ def test_a_clamp_inside_a_window_is_no_step(kind):
         push(updater, [1.0])
         updater.model.w[0].detach().clamp_(-0.015, 0.015)
     assert values(updater.model.w[0]) == pytest.approx([-0.015])
+
+
+class Replayed(torch.autograd.Function):
+    """The backward pass of `make_graphed_callables`: it fills one buffer, and hands out a detached view of it."""
+
+    @staticmethod
+    def forward(ctx, weight, buffer, slope):
+        ctx.buffer, ctx.slope = buffer, slope
+        return weight.sum().float()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.buffer().copy_(grad * ctx.slope).detach(), None, None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("holder", ["make_graphed_callables", "reduce-overhead"])
+def test_gradients_in_a_cuda_graphs_buffer_add_up(kind, dtype, holder):
+    """Under `reduce-overhead`, nobody holds a reference to the buffer's storage, so nothing shows that it is shared."""
+    kind.not_on_xla("it has no buffers")
+    if holder == "reduce-overhead" and not kind.defers:
+        pytest.skip("only a GPU has such buffers")
+    updater = kind.build(Weights(torch.zeros(1, dtype=dtype)), plain_sgd(), accum_steps=4)
+    memory = torch.zeros(1, dtype=dtype, device=kind.device)
+    buffer = (lambda: memory) if holder == "make_graphed_callables" else partial(torch.from_dlpack, memory)
+    for slope in (1.0, 10.0, 100.0, 1000.0):
+        result = updater.apply(Replayed.apply(updater.model.w[0], buffer, slope))
+    assert values(result.grad_norm) == 277.75
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+@pytest.mark.parametrize("steps", [1, 2])
+def test_gradients_that_overlap_in_part_are_each_their_own(kind, order, steps):
+    shapes = [(2,), (2,), (2, 2)]
+    updater = kind.build(
+        Weights(*(torch.zeros(shapes[at]) for at in order)), plain_sgd(), accum_steps=steps, fuse="torch"
+    )
+    a, b, c = (updater.model.w[order.index(at)] for at in range(3))
+    for _ in range(3 * steps):
+        updater.apply(((torch.cat([a, b]) + c.view(-1)) * torch.full((4,), 3.0).to(kind.device)).sum())
+    assert [set(values(each.flatten())) for each in (a, b, c)] == [{-9.0}] * 3
+
+
+@no_warning
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda updater: pickle.loads(pickle.dumps(updater))])
+def test_a_copy_made_in_an_open_window_gets_no_warning(kind, duplicate):
+    kind.not_on_xla("it holds the torch_xla module")
+    updater = kind.build(Weights([0.0]), "adamw", accum_steps=2, fuse=False)
+    for _ in range(5):
+        push(updater, [1.0])
+    assert not push(duplicate(updater), [1.0]).accumulated

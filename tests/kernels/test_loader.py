@@ -34,13 +34,13 @@ def test_there_are_no_threads_off_linux(monkeypatch, platform):
     assert native.thread_pool.__wrapped__() is None
 
 
-def test_what_is_missing_is_fixable_only_on_a_device_that_the_kernels_are_for(monkeypatch):
+def test_what_is_missing_gets_advice_only_on_a_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(native, "load", lambda: False)
-    for find, ours in ((loader.triton_kernels, "cuda"), (loader.native_kernels, "cpu")):
+    for find, fixable in ((loader.triton_kernels, ["cuda"]), (loader.native_kernels, [])):
         lookups = {name: find.__wrapped__(torch.device(name)) for name in ("cpu", "cuda", "mps")}
         assert all(each.kernels is None and not each.broken for each in lookups.values())
-        assert [name for name, each in lookups.items() if each.fixable] == [ours][: ours == "cuda"]
+        assert [name for name, each in lookups.items() if each.fixable] == fixable
 
 
 @pytest.fixture

@@ -7,8 +7,22 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from helpers import Kind, Weights, assert_same_weights, no_warning, plain_sgd, push, through_a_file, values, warns_once
-from updaters import Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWithScaler
+from helpers import (
+    Kind,
+    Weights,
+    assert_identical,
+    assert_same_weights,
+    batches,
+    everything,
+    net,
+    no_warning,
+    plain_sgd,
+    push,
+    through_a_file,
+    values,
+    warns_once,
+)
+from updaters import SkipSpikes, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWithScaler
 
 EAGER = Kind(Updater, "cpu")
 
@@ -147,3 +161,84 @@ def test_a_hook_that_steps_through_data_gets_the_warning_too(kind):
     updater.model.w[0].register_post_accumulate_grad_hook(step)
     with warns_once("backward"):
         push(updater, [1.0])
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_opacus_in_bfloat16_is_told_to_go_without_masters():
+    def update(**fields):
+        model, optimizer = private_line()
+        Updater(model.bfloat16(), optimizer, **fields).apply(model(torch.tensor([[1.0], [3.0]]).bfloat16()).mean())
+        return values(next(model.parameters()))
+
+    with pytest.raises(RuntimeError, match="master_weights=False"):
+        update()
+    assert update(master_weights=False) == [[-2.0]]
+
+
+def test_int8_weights_in_bfloat16_train_as_in_a_plain_loop():
+    prototype = pytest.importorskip("torchao.prototype.quantized_training")
+    quantize, adamw = pytest.importorskip("torchao").quantize_, pytest.importorskip("torchao.optim")._AdamW
+
+    def train(make_update):
+        torch.manual_seed(0)
+        model, inputs = nn.Sequential(nn.Linear(32, 32)).bfloat16(), torch.randn(8, 32).bfloat16()
+        model[0].bias = None
+        quantize(model, prototype.int8_weight_only_quantized_training())
+        optimizer = adamw(model.parameters(), lr=0.01)
+        update, start = make_update(model, optimizer), model[0].weight.dequantize().detach()
+        for _ in range(5):
+            update(model(inputs).square().mean())
+        return model[0].weight.dequantize().detach() - start
+
+    def plain(_, optimizer):
+        return lambda loss: (loss.backward(), optimizer.step(), optimizer.zero_grad())
+
+    ours, theirs = train(lambda *pair: Updater(*pair).apply), train(plain)
+    assert theirs.abs().max() > 0.03
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_wrapper_that_drops_steps_is_named(steps, recwarn):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=steps)
+    model = Weights([0.0])
+    updater = Updater(*accelerator.prepare(model, plain_sgd()(model.parameters())))
+    for gradient in (100.0, 100.0, 100.0, 1.0):
+        with accelerator.accumulate(model):
+            push(updater, [gradient])
+    accelerator.gradient_state._reset_state()
+    named = [each for each in recwarn if "did not step the SGD" in str(each.message)]
+    assert (len(named), values(model.w[0])) == ((0, [-301.0]) if steps == 1 else (1, [-1.0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_fabric_saves_and_loads_an_updater_itself(dtype, tmp_path):
+    fabric = pytest.importorskip("lightning_fabric").Fabric(accelerator="cpu", devices=1)
+
+    def build(seed):
+        model = net(seed).to(dtype)
+        model, optimizer = fabric.setup(model), torch.optim.AdamW(model.parameters())
+        scheduler = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        return {
+            "model": model,
+            "updater": UpdaterCuda(model, optimizer, transforms=[SkipSpikes()], scheduler=scheduler),
+        }
+
+    def train(state, data):
+        for inputs, targets in data:
+            state["updater"].apply((state["model"](inputs.to(dtype)) - targets).square().mean())
+        return state
+
+    saving, resumed = train(build(0), batches(3)), build(1)
+    fabric.save(tmp_path / "last.ckpt", saving)
+    fabric.load(tmp_path / "last.ckpt", resumed)
+    ends = [train(each, batches(2))["updater"] for each in (saving, resumed, train(build(0), batches(3)))]
+    assert_identical(everything(ends[0]), everything(ends[2]))
+    assert_identical(everything(ends[1]), everything(ends[2]))
+
+
+def test_hydra_instantiates_a_list_of_transforms():
+    spikes = {"_target_": "updaters.SkipSpikes", "factor": 4.0, "warmup": 2}
+    config, model = {"_target_": "updaters.create_updater", "transforms": [spikes]}, Weights([0.0])
+    updater = pytest.importorskip("hydra.utils").instantiate(config, model, plain_sgd()(model.parameters()))
+    assert [values(push(updater, [size]).skipped) for size in (1.0, 1.0, 3.0, 9.0)] == [False, False, False, True]

@@ -1,7 +1,5 @@
 """The surroundings that an update runs in, whatever those of the caller are."""
 
-import _signal  # type: ignore[import-not-found]  # The `signal` module's enums would cost more than a tiny step.
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
@@ -52,28 +50,3 @@ class no_grad_no_autocast:  # Named like `torch.no_grad`.
         if self._rare is not None:
             self._rare.close()
         torch._C._set_grad_enabled(self._had_grad)
-
-
-class hold_signals:
-    """Hold Ctrl-C and a Python handler of SIGTERM until the block ends. A second signal goes through at once."""
-
-    def __enter__(self) -> None:
-        self._handlers: dict[int, Callable[[int, object], object]] = {}
-        self._held: dict[int, object] = {}
-        if threading.get_ident() == threading.main_thread().ident:
-            for number in (_signal.SIGINT, _signal.SIGTERM):
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._hold)
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
-        for number, frame in self._held.items():
-            self._handlers[number](number, frame)
-
-    def _hold(self, number: int, frame: object) -> None:
-        if number in self._held:
-            self._handlers[number](number, self._held.pop(number))
-        else:
-            self._held[number] = frame

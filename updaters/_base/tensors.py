@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 HALF = (torch.float16, torch.bfloat16)
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
@@ -51,14 +51,14 @@ def overlapping(tensors: Sequence[Tensor], by_address: bool = False) -> list[int
     They are compared by their storages, or `by_address` on a device whose addresses are those of memory.
     """
     with suppress(RuntimeError):  # A sparse tensor has no storage.
-        if not by_address and len(set(map(_storage_id, tensors))) == len(tensors):
+        if not by_address and len(set(map(storage_id, tensors))) == len(tensors):
             return []
     spans, found = [], []
     for at, x in enumerate(tensors):
         if type(x) in PLAIN and x.layout is torch.strided and (size := x.nbytes):
             if not x.is_contiguous():
                 size = x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)))
-            owner, start = (0, x.data_ptr()) if by_address else (_storage_id(x), x.storage_offset() * x.itemsize)
+            owner, start = (0, x.data_ptr()) if by_address else (storage_id(x), x.storage_offset() * x.itemsize)
             spans.append((owner, start, at, size))
     taken: tuple[Any, Any] = 0, 0
     for owner, start, at, size in sorted(spans):

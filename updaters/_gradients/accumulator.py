@@ -18,7 +18,7 @@ from .._weights.parameters import Parameters
 from .backend import Backend
 from .backward_hooks import BackwardHookCheck
 from .scaled import ScaledGradients
-from .sums import gradient_versions, separate_gradients, widen_gradients, widening_on_arrival
+from .sums import gradient_versions, own_gradients, separate_gradients, widen_gradients, widening_on_arrival
 from .update import Update
 from .window import Window
 
@@ -41,6 +41,9 @@ class Accumulator:
         self._filled = 0  # How many parameters had a gradient after the window's last backward pass.
         self._last_look: tuple[object, object] | None = None
         self._failed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_look": None}  # A copy's tensors have other versions.
 
     def set_steps(self, steps: int) -> None:
         """Take the number of micro-batches in a window."""
@@ -127,7 +130,11 @@ class Accumulator:
         self._count(loss, share)
         self._last_look = None
         if not ends:
-            self._filled = len(separate_gradients(self.parameters.storages)[0])
+            owners, grads = separate_gradients(self.parameters.storages)
+            self._filled, old = len(grads), {identity for identity, _ in before}
+            new = [x for x, grad in zip(owners, grads, strict=True) if id(grad) not in old and x.grad_owner is x.param]
+            del grads
+            own_gradients(new, backend)
             self._last_look = self._look_for_a_step()
             self._prepare_reducer()
 

@@ -39,6 +39,11 @@ class BackwardHookCheck:
             self._kept_in = min((name for name, *_ in _attached_gradients(weights) - attached), default=None)
 
     def check(self, changes_gradients: bool) -> None:
+        if self._kept_in and self._parameters.masters:
+            raise RuntimeError(
+                f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, and the "
+                "optimizer holds float32 masters that lack them. Pass master_weights=False, or use float32 weights."
+            )
         if self._kept_in and changes_gradients:
             raise RuntimeError(
                 f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "

@@ -40,6 +40,7 @@ class ScaledGradients:
     def __init__(self, storages: Sequence[Storage], backend: Backend, groups: Groups | None = None) -> None:
         """`groups` are the gradients of these storages, if the caller has sorted them already."""
         self.backend, self._released = backend, False
+        self._shown_on_model: list[Storage] = []
         self.divisor: Scalar = 1.0
         self.norms: list[tuple[list[Storage], Tensor]] = []
         """Slots with their norms, wherever one might not be finite."""
@@ -53,6 +54,7 @@ class ScaledGradients:
 
     def regroup(self, storages: Sequence[Storage]) -> None:
         """Look at the gradients again, after they may have been replaced."""
+        self._take_from_model()
         (self.storages, grads), self._released = separate_gradients(storages), False
         self.groups = defaultdict(lambda: Group([], [], [], []))
         for storage, grad in zip(self.storages, grads, strict=True):
@@ -94,6 +96,7 @@ class ScaledGradients:
         return tensors[0] if len(tensors) == 1 else safe_norm(torch.stack(tensors), order)
 
     def widen(self) -> None:
+        self._take_from_model()
         if self._released or any(x.grad_owner is not x.param and x.param.grad is not None for x in self.storages):
             self.release()
             widen_gradients(self.storages, self.backend.bucket)
@@ -101,6 +104,7 @@ class ScaledGradients:
 
     def release(self) -> None:
         """Let go of the tensors until `regroup`, so that each is freed as soon as it is replaced."""
+        self._take_from_model()
         self._released = True
         for group in self.groups.values():
             group.tensors.clear()
@@ -111,12 +115,19 @@ class ScaledGradients:
         divisor, self.divisor = self.divisor, 1.0
         self.multiply(1 / divisor)
 
-    def expose_unscaled_grads(self) -> None:
-        """Put the true gradients in the `.grad` of the optimizer's tensors, for the user's code."""
+    def expose_unscaled_grads(self, on_model: bool = True) -> None:
+        """Put the true gradients in the `.grad` of the optimizer's tensors and of the model's, for the user's code."""
         self.divide()
         self.exposed = True
         for storage in self.storages:
             storage.expose_grad()
+            if on_model:
+                storage.show_grad_on_model()
+        self._shown_on_model = list(self.storages) if on_model else []
+
+    def _take_from_model(self) -> None:
+        while self._shown_on_model:
+            self._shown_on_model.pop().take_grad_from_model()
 
     def multiply(self, factor: Scalar) -> None:
         if is_one(factor):

@@ -10,8 +10,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._base.tensors import for_each, is_dtensor, overlapping
+from .._base.tensors import for_each, is_dtensor, overlapping, storage_id
 from .._weights.storage import HasGrad, Storage, gradients
+from .backend import Backend
 
 # On the CPU, adding half to float32 first makes a float32 copy. Pieces of this length keep that copy small.
 _PIECE = 2**17
@@ -109,3 +110,25 @@ def separate_gradients(storages: Sequence[Storage]) -> tuple[list[Storage], list
     for at in overlapping(grads):
         grads[at] = owners[at].grad = grads[at].clone()
     return owners, grads
+
+
+def own_gradients(storages: Sequence[Storage], backend: Backend) -> None:
+    """Copy those first gradients of a window that the next backward pass might overwrite before it adds to them.
+
+    Autograd keeps the buffer that it was given as `.grad`. A CUDA graph fills the same buffer each time, and need not
+    hold a reference to it, so on a GPU all are copied.
+    """
+    if backend.device.type == "xla":
+        return
+    buckets: dict[object, list[Storage]] = defaultdict(list)
+    elements = 0
+    for storage in storages:
+        grad = storage.param.grad
+        if type(grad) is not Tensor or grad.layout is not torch.strided or grad.requires_grad:
+            continue
+        if backend.has_launches or torch._C._storage_Use_Count(storage_id(grad)) > 1:
+            elements += grad.numel()
+            buckets[grad.device, grad.dtype, elements // max(backend.bucket, 1)].append(storage)
+    for bucket in buckets.values():
+        for storage, copy in zip(bucket, torch._foreach_mul(gradients(bucket), 1), strict=True):  # type: ignore[arg-type]
+            storage.param.grad = copy

@@ -1,5 +1,6 @@
 """The checks of the updater's fields, which run whenever one is set."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from .._base.checks import (
+    as_tuple,
     brief,
     builtin,
     check_callable,
@@ -18,6 +20,7 @@ from .._base.checks import (
     check_number,
     is_number,
 )
+from .._base.guards import same_objects
 from .._base.warnings import warn
 from .._gradients.clipping import MODES
 from .._gradients.transforming import check_transforms
@@ -32,19 +35,24 @@ _OTHER_NAMES = {
 }
 
 
-def checked(name: str, value: Any, scales: bool) -> Any:
-    """The value to store under this name, on a class that has a loss scaler or not."""
+def checked(updater: Any, name: str, value: Any) -> Any:
+    """The value to store under this name. The updater may be half built."""
     if name not in _CHECKS or (value is None and name not in _REQUIRED):
         return value
+    if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.ListConfig):
+        value = omegaconf.OmegaConf.to_object(value)  # Hydra turns a dataclass in a list back into a config.
     _CHECKS[name](name, value)
-    if name == "skip_nonfinite" and scales and not value:
+    state = {**vars(updater), name: value}
+    kwargs, scaler = state.get("scaler_kwargs"), state.get("scaler")
+    dynamic = scaler.dynamic if scaler else updater._scales and (kwargs or {}).get("dynamic", True)
+    if dynamic and not state.get("skip_nonfinite", True):
         raise ValueError(
-            "skip_nonfinite=False cannot go with a loss scaler, which finds its scale by overflowing. "
-            "Leave it True, or pass loss_scale=False to create_updater."
+            "skip_nonfinite=False cannot go with a dynamic loss scaler, which finds its scale by overflowing. "
+            "Leave it True, or pass a number or False as loss_scale to create_updater."
         )
-    if name == "scaler_kwargs" and not scales:
+    if kwargs is not None and not updater._scales:
         raise ValueError(
-            f"scaler_kwargs={brief(value)} was given, but this class has no scaler. Use one whose name ends in "
+            f"scaler_kwargs={brief(kwargs)} was given, but this class has no scaler. Use one whose name ends in "
             "WithScaler, or create_updater."
         )
     return builtin(value)
@@ -55,15 +63,25 @@ def likely_field(name: str, known: Iterable[str], closeness: float) -> str | Non
     return _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, list(known), n=1, cutoff=closeness)), None)
 
 
-def check_assignment(updater: Any, name: str, value: object) -> None:
-    """What holds once the updater is built."""
+def needs_assigning(updater: Any, name: str, value: Any) -> bool:
+    """For an updater that is built. A fixed field may be given what it has, with or without a wrapper around it."""
     if name in _FIXED:
-        raise AttributeError(f"{name} cannot change once the updater is built. Build a new updater.")
-    if name == "scaler" and value is not None:
-        checked("skip_nonfinite", updater.skip_nonfinite, scales=True)
+        if not _is_same(value, getattr(updater, name)):
+            raise AttributeError(f"{name} cannot change once the updater is built. Build a new updater.")
+        return False
     known = ["num_updates", *(field.name for field in fields(updater))]
     if not hasattr(updater, name) and (meant := likely_field(name, known, 0.85)):
         warn(f"An updater has no field {name}, so assigning it has no effect. Did you mean {meant}?")
+    return True
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    def contents(value: Any) -> list[object]:
+        if isinstance(value, torch.nn.Module):
+            return list(value.parameters())
+        return list(value.param_groups) if hasattr(value, "param_groups") else [value]
+
+    return new == old or same_objects(*([x for each in as_tuple(side) for x in contents(each)] for side in (new, old)))
 
 
 def check_scaler_kwargs(name: str, value: object) -> None:
@@ -73,6 +91,14 @@ def check_scaler_kwargs(name: str, value: object) -> None:
     for key in value:
         if key not in known:
             raise TypeError(f"{name} has the unknown key {key!r}. Use {', '.join(known)}.")
+
+
+def _check_scaler(name: str, value: object) -> None:
+    if not isinstance(value, LossScaler):
+        raise TypeError(
+            f"{name}={brief(value)} is not a LossScaler. To go on from a GradScaler, call "
+            "updater.scaler.load_state_dict() with its state_dict()."
+        )
 
 
 def _check_clip_fn(name: str, value: object) -> None:
@@ -110,6 +136,7 @@ _REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_b
 _CHECKS: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys((*_FLAGS, "after_step_closure", "master_weights"), check_flag),
     **dict.fromkeys(("accum_steps", "max_skips", "watch_every"), check_count),
+    "scaler": _check_scaler,
     "clip_fn": _check_clip_fn,
     "clip_value": partial(check_number, below=None, also=", or None for no clip"),
     "norm_type": partial(check_number, below=None),

@@ -7,6 +7,7 @@ import torch
 
 from .._base.contexts import no_grad_no_autocast
 from .._base.outcome import Later, Outcome
+from .._base.signals import hold_signals
 from .._health.monitor import Evidence, Monitor
 from .._ranks.reducer import Reducer
 from ..scaler import LossScaler
@@ -42,7 +43,7 @@ class PostStep:
         """Count the pending update, and step the schedulers. This is no collective."""
         if (pending := self.pending) is None:
             return
-        with no_grad_no_autocast(self._device):
+        with hold_signals(), no_grad_no_autocast(self._device):
             outcome = pending.outcome.get()  # The host waits, but for this update alone.
             self.pending, undo, self.undo = None, self.undo, []
             if outcome.skipped:
@@ -58,14 +59,15 @@ class PostStep:
     def finish(self) -> None:
         """Apply the outcome, and move the EMA too. That may change what FSDP2 gathers, so all ranks must do it."""
         self.apply_outcome()
-        ema, self.waiting_ema = self.waiting_ema, None
-        if ema is not None:
-            with no_grad_no_autocast(self._device):
+        if self.waiting_ema is not None:
+            with hold_signals(), no_grad_no_autocast(self._device):
+                ema, self.waiting_ema = self.waiting_ema, None
                 self._reducer.reshard()
                 ema.take(self.num_updates)
 
     def set_count(self, count: int) -> None:
-        self.finish()
-        self.num_updates = count
-        for scheduler in timm_schedulers(self.schedulers):
-            scheduler.step_update(count)
+        with hold_signals():
+            self.finish()
+            self.num_updates = count
+            for scheduler in timm_schedulers(self.schedulers):
+                scheduler.step_update(count)

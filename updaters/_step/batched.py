@@ -24,8 +24,8 @@ class BatchStepper(Stepper, ABC):
     def __init__(
         self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[Storage, Tensor]
     ) -> None:
-        super().__init__(optimizer, parameters.of(optimizer))
-        self.rule, self._parameters = rule, parameters
+        super().__init__(optimizer, parameters)
+        self.rule = rule
         self.groups: Iterable[int] = range(len(optimizer.param_groups))
         # A division widens half gradients. With a table for each form, neither is checked again in every update.
         self._tables = [Table(optimizer, rule, parameters.by_id, averages) for _ in range(2)]

@@ -32,9 +32,9 @@ class ClosureStepper(Stepper):
         ranks: Ranks,
         scaler: LossScaler | None,
     ) -> None:
-        super().__init__(parameters.optimizers[0], [])
+        super().__init__(parameters.optimizers[0], parameters)
         self.runs_user_code, self.can_split = True, False
-        self._parameters, self._evaluate, self._clip, self._ranks = parameters, evaluate, clip, ranks
+        self._evaluate, self._clip, self._ranks = evaluate, clip, ranks
         self._scaler, self._scaler_before = scaler, scaler.state_dict() if scaler else {}
 
     def first_evaluation(self) -> Update:
@@ -74,14 +74,15 @@ class ClosureStepper(Stepper):
                 first.pooled_loss = update.pooled_loss
                 raise _NonFiniteEvaluation
             self._clip(update)
-            update.grads.expose_unscaled_grads()
+            update.grads.expose_unscaled_grads(on_model=False)
             return update.loss
 
         try:
-            with torch.enable_grad():
+            with self._around_hooks(), torch.enable_grad():
                 self.optimizer.step(closure)  # type: ignore[arg-type]
         except BaseException as error:
             snapshot.restore()
+            self.moved = False
             if not isinstance(error, _NonFiniteEvaluation):
                 raise
         finally:

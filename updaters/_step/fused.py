@@ -104,8 +104,8 @@ class FlaggedStepper(Stepper):
     options that we do not know. Without it, nothing is fused, even if the user asked for that.
     """
 
-    def __init__(self, optimizer: Optimizer, storages: list[Storage], fused: FusedStepper | None = None) -> None:
-        super().__init__(optimizer, storages)
+    def __init__(self, optimizer: Optimizer, parameters: Parameters, fused: FusedStepper | None = None) -> None:
+        super().__init__(optimizer, parameters)
         self._fused, self.name = fused, "torch" if fused else "plain"
 
     def prepare(self) -> str | None:
@@ -123,7 +123,8 @@ class FlaggedStepper(Stepper):
         with self._flags_set():
             super()._call_optimizer()
         if self._fused:  # torch's kernel writes without telling autograd.
-            torch.autograd.graph.increment_version([x.optimizer_param for x in self.storages if x.grad is not None])
+            stepped = [x.param for x in self.storages if x.param is x.optimizer_param and x.grad is not None]
+            torch.autograd.graph.increment_version(stepped)
 
     @contextmanager
     def _flags_set(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ class Plan:
         if not self._required_by:
             self._steppers += self._torch_steppers()
         self._conditions, self._is_new = self._look(options), True
-        self.last = next(iter(self._steppers), Stepper(optimizer, self._storages))
+        self.last = next(iter(self._steppers), Stepper(optimizer, parameters))
         """The stepper of the last update, or before any update, the one that is expected."""
 
     def still_holds(self, options: StepOptions) -> bool:
@@ -124,22 +124,27 @@ class Plan:
         return "a parameter is stepped twice" if self._parameters.repeated else None
 
     def _torch_steppers(self) -> list[Stepper]:
-        optimizer, rule, storages, groups = self._optimizer, self._rule, self._storages, self._optimizer.param_groups
+        optimizer, rule, parameters, groups = (
+            self._optimizer,
+            self._rule,
+            self._parameters,
+            self._optimizer.param_groups,
+        )
         before, after = step_hooks(optimizer)
         # A hook that runs before the step could give a gradient another layout, after it was checked.
-        may_choose = self._options.fuse and not before and not self._parameters.repeated
+        may_choose = self._options.fuse and not before and not parameters.repeated
         wanted = [at for at, x in enumerate(groups) if x.get("fused") or (may_choose and _leaves_choice_open(x))]
         asked = any(group.get("fused") for group in groups)
-        trained = (storage.optimizer_param for storage in storages if storage.param.requires_grad)
+        trained = (storage.optimizer_param for storage in self._storages if storage.param.requires_grad)
         if rule is None or not (asked or len(wanted) == len(groups)) or _elsewhere(trained):
-            return [Stepper(optimizer, storages)]
-        fused = FusedStepper(optimizer, rule, self._parameters, self._options.device)
-        unfused = FlaggedStepper(optimizer, storages)
+            return [Stepper(optimizer, parameters)]
+        fused = FusedStepper(optimizer, rule, parameters, self._options.device)
+        unfused = FlaggedStepper(optimizer, parameters)
         if self._unfit_parameter(fused):
             return [unfused]
         if before or after or len(wanted) < len(groups) or self._why_no_kernels():
             fused.groups = wanted
-            return [FlaggedStepper(optimizer, storages, fused), unfused]
+            return [FlaggedStepper(optimizer, parameters, fused), unfused]
         return [fused, unfused]
 
     def _unfit_parameter(self, stepper: BatchStepper) -> str | None:

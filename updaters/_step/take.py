@@ -66,7 +66,9 @@ def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
         for each in divided:
             each.release()
         part = grads.part(list(dict.fromkeys(storage for each in divided for storage in each.storages)))
-        (part.expose_unscaled_grads if exposed else part.divide)()
+        part.divide()
+        if exposed:
+            part.expose_unscaled_grads(on_model=False)
         grads.exposed |= exposed
         for each in divided:
             each.notice_divided_gradients()

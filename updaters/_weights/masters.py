@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
 from .._base.optimizers import State, is_second_order
 from .._base.snapshot import reachable
-from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged
+from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged, storage_id
 from .eight_bit_state import join_weight
 from .load_hooks import watch_loads
 from .storage import Storage
@@ -33,18 +34,26 @@ class MasterStorage(Storage):
         if type(param) is nn.Parameter:
             vars(self.optimizer_param).update(vars(param))  # Some optimizers read tags that the user put there.
         self._extra_bits: Tensor | None = None
-        self.param_version, self.master_version = _versions([param, self.optimizer_param])
-        """As they were when the parameter was last known to be the rounded master."""
+        self._shown: tuple[Tensor, int | None] | None = None  # See `show_grad_on_model`.
+        self._note_merge()
         self.trained = False
         """Whether the master may have digits that the parameter lacks."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "memory": None, "_shown": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._note_merge()
         self._note_load()  # A copy has other tensors, with other versions.
 
     @classmethod
     def takes(cls, param: Tensor, trained: bool) -> bool:
-        return trained and param.dtype in HALF and not nn.parameter.is_lazy(param)
+        """A quantised weight only calls itself half precision, and does its own rounding."""
+        if not trained or param.dtype not in HALF or nn.parameter.is_lazy(param):
+            return False
+        inner = getattr(part := local(param), "__tensor_flatten__", lambda: [()])()[0]
+        return all(getattr(part, name).is_floating_point() for name in inner)
 
     @classmethod
     def attach(cls, storages: Sequence["MasterStorage"], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -75,16 +84,35 @@ class MasterStorage(Storage):
             # At -128 the value lies halfway to the weight's neighbour, and torch might round it there.
             master, self._extra_bits = join_weight(half, values(self._extra_bits).clamp(min=-127)), None
         local(self.optimizer_param).copy_(merged(half, master))
-        self.param_version, self.master_version = _versions([self.param, self.optimizer_param])
+        self._note_merge()
 
     def only_model_was_written(self) -> bool:
         param_version, master_version = _versions([self.param, self.optimizer_param])
-        return param_version != self.param_version and master_version == self.master_version
+        moved = _memory_ids([self.param]) != [self.memory.cdata]
+        return (moved or param_version != self.param_version) and master_version == self.master_version
+
+    def show_grad_on_model(self) -> None:
+        """Let code that goes through the model's parameters find the float32 gradient, as it would without masters."""
+        if (grad := self.grad_owner.grad) is None:
+            return
+        if type(grad) is Tensor and grad.layout is torch.strided and grad.device.type != "xla":
+            self.param.grad = shown = self.param.data
+            shown.data, self._shown = grad, (shown, None)  # torch would refuse a float32 `.grad` that is assigned.
+        else:
+            self.param.grad = shown = grad.to(self.param.dtype)
+            self._shown = shown, shown._version
+
+    def take_grad_from_model(self) -> None:
+        """Undo that. If the user's code has dropped or replaced the gradient there, that counts."""
+        if self._shown is not None:
+            (shown, version), grad, self._shown, self.param.grad = self._shown, self.param.grad, None, None
+            if grad is not shown or version not in (None, shown._version):
+                self.grad_owner.grad = None if grad is None else grad.float()
 
     def resize(self) -> None:
         super().resize()
         self.optimizer_param.data = self.param.detach().float()
-        note_agreement([self])
+        self._note_merge()
 
     def save(self) -> Tensor:
         """The master as a merge would leave it. The live one stays, since the write may be about to be taken back."""
@@ -110,6 +138,12 @@ class MasterStorage(Storage):
         else:
             self.merge()
 
+    def _note_merge(self) -> None:
+        self.param_version, self.master_version = _versions([self.param, self.optimizer_param])
+        """As they were when the parameter was last known to be the rounded master."""
+        self.memory = StorageWeakRef(_local_memory(self.param).untyped_storage())
+        """`.data =` gives the parameter other memory, and no new version. The weak reference keeps the id unique."""
+
     def _note_load(self) -> None:
         self.param_version, self.master_version = _LOADED, *_versions([self.optimizer_param])
 
@@ -118,15 +152,17 @@ def is_master(tensor: Tensor) -> bool:
     return hasattr(tensor, _MARK)
 
 
-def merge_model_writes(masters: Sequence[MasterStorage]) -> None:
-    for storage, version in zip(masters, _versions([storage.param for storage in masters]), strict=True):
-        if version != storage.param_version:
+def merge_model_writes(masters: Sequence[MasterStorage], keep_edits: bool = False) -> None:
+    params = [storage.param for storage in masters]
+    for storage, version, memory in zip(masters, _versions(params), _memory_ids(params), strict=True):
+        written = version != storage.param_version or memory != storage.memory.cdata
+        if written and (not keep_edits or storage.only_model_was_written()):
             storage.merge()
 
 
 def sync_masters(masters: Sequence[MasterStorage]) -> None:
     """Bring each parameter and its master together. Where both were written to, the master counts."""
-    merge_model_writes([storage for storage in masters if storage.only_model_was_written()])
+    merge_model_writes(masters, keep_edits=True)
     write_to_model(masters)
 
 
@@ -150,6 +186,14 @@ def _versions(tensors: list[Tensor]) -> list[int]:
         x._version if type(x) is nn.Parameter or not is_dtensor(x) else x._version + x._local_tensor._version
         for x in tensors
     ]
+
+
+def _memory_ids(tensors: list[Tensor]) -> list[int]:
+    return [storage_id(x if type(x) is nn.Parameter else _local_memory(x)) for x in tensors]
+
+
+def _local_memory(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def _widen(state: object) -> object:

@@ -74,6 +74,15 @@ def _compute_device(weight: Tensor) -> torch.device:
     return weight.device
 
 
+def check_still_on_meta(model: nn.Module) -> None:
+    """An updater whose device or masters are on meta is of use only for as long as the model is there too."""
+    if {weight.is_meta for weight in model.parameters()} == {False}:
+        raise RuntimeError(
+            "The updater was built while the model was on the meta device, so it has no real weights. Build the "
+            "optimizer and the updater after to_empty() and the initialisation."
+        )
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile` and DDP."""
     while True:

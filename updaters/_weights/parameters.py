@@ -30,7 +30,7 @@ class Parameters:
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], classes: list[type[Storage]], warner: Warner
     ) -> None:
-        self.model, self.optimizers, self._classes, self._warner = model, optimizers, classes, warner
+        self.model, self.optimizers, self._classes, self.warner = model, optimizers, classes, warner
         self._served = [next(cls for cls in classes if cls.serves(each)) for each in optimizers]
         self.needs_kernels = any(cls.needs_kernels for cls in self._served)
         self.format = max((cls.format for cls in self._served), key=lambda each: each["version"])
@@ -100,7 +100,7 @@ class Parameters:
         self._guard = make_guard(self._guarded)
         self.version += 1
         if not self.expects_float16 and any(storage.param.dtype is torch.float16 for storage in self.halves):
-            self._warner.once(
+            self.warner.once(
                 "float16",
                 "The model became float16 after the updater was built, so it has no loss scaler, and small "
                 "gradients will underflow. Cast the model first.",
@@ -183,7 +183,7 @@ class Parameters:
         storage.resize()
         for optimizer in self.optimizers:
             getattr(optimizer, "state", {}).pop(storage.optimizer_param, None)
-        self._warner.once(
+        self.warner.once(
             "resized",
             f"{self.name_of(storage.param)} was resized after the updater was built, so its optimizer state starts "
             "anew. Resize it before you build the optimizer and the updater.",
@@ -198,7 +198,7 @@ class Parameters:
         for state in states:
             for param in [key for key in state if id(key) in halves]:
                 del state[param]
-                self._warner.once(
+                self.warner.once(
                     "state by weight",
                     "optimizer.state was looked up by a half-precision weight, which has no effect: the optimizer "
                     "holds float32 masters in the weights' places. Use the tensors in optimizer.param_groups.",

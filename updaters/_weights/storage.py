@@ -102,6 +102,12 @@ class Storage:
     def expose_grad(self) -> None:
         """Put the gradient, which has been widened and unscaled, in `optimizer_param.grad` for the user's code."""
 
+    def show_grad_on_model(self) -> None:
+        """Put it in `param.grad` too, if that is another place."""
+
+    def take_grad_from_model(self) -> None:
+        """Undo that."""
+
     # The optimizer's state.
 
     def state_keys(self, rule: Rule, group: State) -> dict[str, str]:

@@ -15,6 +15,7 @@ from .._post_step.post_step import PostStep
 from .._rules import rule_of
 from .._step.stepper import Stepper
 from .._weights.masters import write_to_model
+from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 
 
@@ -40,8 +41,8 @@ def has_hooks(optimizer: Optimizer) -> bool:
 class UndoingStepper(Stepper):
     """Always steps, and takes the step back with `torch.where`. Only step hooks make the host read the flag first."""
 
-    def __init__(self, optimizer: Optimizer, storages: list[Storage], post_step: PostStep) -> None:
-        super().__init__(optimizer, storages)
+    def __init__(self, optimizer: Optimizer, parameters: Parameters, post_step: PostStep) -> None:
+        super().__init__(optimizer, parameters)
         self.runs_user_code, self.can_split = True, False
         self.can_skip = not has_hooks(optimizer)  # What a hook does cannot be taken back.
         self._post_step = post_step
