@@ -42,9 +42,10 @@ from ._ranks.find import find_reducer
 from ._ranks.ranks import Ranks
 from ._ranks.reducer import Reducer
 from ._step.closure import ClosureStepper
-from ._step.plan import NO_AVERAGES, Planner, StepOptions
+from ._step.plan import NO_AVERAGES, StepOptions
+from ._step.planner import Planner
 from ._step.stepper import Stepper
-from ._step.take import all_at_once, skip_if_too_large, take_step
+from ._step.take import skip_if_too_large, take_step
 from ._weights.batchnorm import RunningStats
 from ._weights.data_writes import DataWriteCheck
 from ._weights.masters import merge_model_writes, sync_masters
@@ -280,8 +281,7 @@ class Updater:
         """For each optimizer, the step that it took last, or is expected to take: "kernels", "torch" or "plain"."""
         if not self._planner.plans:
             self._parameters.refresh()
-            self._planner.refresh(self._step_options(None))
-        return tuple(plan.last.name for plan in self._planner.plans)
+        return tuple(plan.last.name for plan in self._planner.plans or self._planner.expected(self._step_options(None)))
 
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
@@ -346,10 +346,9 @@ class Updater:
         if found := self._data_writes.compare():
             self._defer(self._data_writes.warn, found)
         accumulator.reduce(backend)
-        untouched = not (pool_loss or accumulator.in_graph or self._changes_gradients()) and backend.measures_in_float64
-        grads = ScaledGradients(
-            self._parameters.storages, backend, self._planner.checked_gradients() if untouched else None
-        )
+        untouched = not (pool_loss or accumulator.in_graph or self._changes_gradients())
+        known = self._planner.checked_gradients() if untouched and backend.measures_in_float64 else None
+        grads = ScaledGradients(self._parameters.storages, backend, known)
         measured = self.skip_nonfinite or clips or bool(self.transforms)
         return accumulator.close(grads, self.norm_type, measured, self.skip_nonfinite, pool_loss)
 
@@ -380,11 +379,11 @@ class Updater:
         return steppers, ema
 
     def _choose_steppers(self, ema: EmaStep | None) -> list[Stepper]:
-        return [plan.stepper() for plan in self._planner.refresh(self._step_options(ema))]
+        return self._planner.steppers(self._step_options(ema))
 
     def _step(self, update: Update, steppers: list[Stepper], watch: Watch | None) -> None:
         update.rate = mean_rate(self._optimizers)
-        take_step(update, steppers, watch.parts if watch else all_at_once)
+        take_step(update, steppers, self._planner, watch.parts if watch else None)
         if not update.grads.exposed:
             self._accumulator.keep_sums(update.grads.backend)
 

@@ -59,9 +59,9 @@ class UpdaterXla(Updater):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
         super().load_state_dict(state, strict, num_updates=num_updates)
         for optimizer in (each for each in reachable(self._optimizers) if isinstance(each, Optimizer)):
-            for held, entry in optimizer.state.items():
+            for param, entry in optimizer.state.items():
                 for tensor in (each for each in reachable(entry) if isinstance(each, Tensor)):
-                    _shard_like(tensor, held)
+                    _shard_like(tensor, param)
 
     @property
     def step_names(self) -> tuple[str, ...]:

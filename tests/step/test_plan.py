@@ -93,8 +93,8 @@ def test_a_change_between_updates_is_followed_as_the_plain_loop_does(cls, fuse, 
 def test_experts_that_take_turns_equal_the_plain_loop_and_are_each_checked_once(cls, fuse, monkeypatch):
     model, reference = (Weights(*torch.ones(6, 7)) for _ in range(2))
     updater, optimizer = Kind(cls, "cpu").build(model, AdamW, fuse=fuse, clip_value=2.0), AdamW(reference.parameters())
-    checks, check, chance = [], Table.check, random.Random(0)
-    monkeypatch.setattr(Table, "check", lambda *given: checks.append(step) or check(*given))
+    checks, check, chance = [], Table.check_and_collect, random.Random(0)
+    monkeypatch.setattr(Table, "check_and_collect", lambda *given: checks.append(step) or check(*given))
     for step in range(30):
         chosen = [step] if step < 6 else chance.sample(range(6), 2)
         gradients = [torch.randn(7) if at in chosen else None for at in range(6)]
@@ -190,3 +190,88 @@ def test_a_native_kernel_without_threads_leaves_the_step_to_torch(monkeypatch):
         push(updater, 1.0)
         names += updater.step_names
     assert names == ["kernels", "torch", "kernels"]
+
+
+def new_memory(param, optimizer):
+    param.data = param.data.clamp(max=2)
+
+
+IN_A_HOOK = {
+    "new memory": new_memory,
+    "gaps": lambda param, _: setattr(param, "data", param.data.repeat_interleave(2)[::2]),
+    "no gradient": lambda param, _: setattr(param, "grad", None),
+    "new gradient": lambda param, _: setattr(param, "grad", param.grad * 0.5),
+    "state cleared": lambda _, optimizer: optimizer.state.clear(),
+    "no momentum": lambda _, optimizer: optimizer.param_groups[0].update(momentum=0),
+}
+
+
+@fused_steps
+@pytest.mark.parametrize("change", IN_A_HOOK)
+def test_a_hook_of_one_optimizer_may_change_what_the_next_one_steps(cls, fuse, change):
+    def train(make_update):
+        model = Weights(*torch.ones(2, 8))
+        first, second = (torch.optim.SGD([each], lr=0.1, momentum=0.5) for each in model.w)
+        update = make_update(model, [first, second])
+        for step in range(5):
+            if step == 2:
+                first.register_step_post_hook(lambda *_: IN_A_HOOK[change](model.w[1], second))
+            update(model(1.0, 1.0))
+        return model
+
+    def plain(model, optimizers):
+        return lambda loss: (loss.backward(), [each.step() for each in optimizers], model.zero_grad())
+
+    assert_same_weights(train(lambda *pair: cls(*pair, fuse=fuse).apply), train(plain))
+
+
+def test_a_pre_hook_may_turn_momentum_on_in_8_bits():
+    updater = Kind(Updater, "cpu").build(Weights([0.0]), partial(torch.optim.SGD, lr=1), state_bits=8)
+    push(updater, 1.0)
+    updater.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.param_groups[0].update(momentum=0.5))
+    for _ in range(2):
+        push(updater, 1.0)
+    assert updater.model.w[0].item() == -3.5
+
+
+@fused_steps
+def test_a_parameter_that_moves_to_another_optimizer_takes_its_state_along(cls, fuse):
+    model, reference = (Weights(*torch.ones(3, 4)) for _ in range(2))
+    first, second = optimizers = [AdamW(list(model.w)[:2]), AdamW(list(model.w)[2:])]
+    updater, plain = cls(model, optimizers, fuse=fuse), AdamW(reference.parameters())
+    for step in range(6):
+        if step == 3:
+            second.param_groups[0]["params"].insert(0, first.param_groups[0]["params"].pop())
+            second.state[model.w[1]] = first.state.pop(model.w[1])
+        gradients = torch.randn(3, 4)
+        push(updater, *gradients)
+        reference(*gradients).backward()
+        plain.step()
+        plain.zero_grad()
+    assert_same_weights(model, reference)
+
+
+@fused_steps
+def test_a_group_that_a_backward_hook_adds_is_trained(cls, fuse):
+    updater = Kind(cls, "cpu").build(Weights([0.0], [0.0]), lambda each: torch.optim.SGD([next(each)], lr=1), fuse=fuse)
+    first, second = updater.model.w
+    push(updater, 1.0, None)
+    with first.register_hook(lambda _: updater.optimizer.add_param_group({"params": [second]})):
+        push(updater, 1.0, 1.0)
+    assert (first.item(), second.item(), second.grad) == (-2, -1, None)
+
+
+@fused_steps
+def test_a_backward_pass_of_the_users_own_joins_the_sum_that_flush_takes(cls, fuse):
+    updater = Kind(cls, "cpu").build(Weights([0.0]).bfloat16(), partial(torch.optim.SGD, lr=1), fuse=fuse)
+    push(updater, 1.0, accumulate=True)
+    updater.model(2.0).backward()
+    updater.flush()
+    assert updater.model.w[0].item() == -3
+
+
+def test_the_step_names_follow_the_options_until_the_first_update():
+    updater = Kind(Updater, "cpu").build(optimizer="adamw")
+    before = updater.step_names
+    updater.optimizer.param_groups[0]["foreach"] = True
+    assert (before, updater.step_names) == (("kernels",), ("plain",))

@@ -38,12 +38,12 @@ class Accumulator:
         self.in_graph = False
         """Whether the window's gradients are differentiable."""
         self._steps = 1
-        self._filled = 0  # How many parameters had a gradient after the window's last backward pass.
-        self._last_look: tuple[object, object] | None = None
+        self._grad_count = 0  # How many parameters had a gradient after the window's last backward pass.
+        self._step_markers: tuple[object, object] | None = None
         self._failed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_look": None}  # A copy's tensors have other versions.
+        return {**vars(self), "_step_markers": None}  # A copy's tensors have other versions.
 
     def set_steps(self, steps: int) -> None:
         """Take the number of micro-batches in a window."""
@@ -101,11 +101,11 @@ class Accumulator:
             self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
         # Half gradients need a float32 sum only where there are several.
         widens = bool(halves) and bool(window.count or not ends or options.get("create_graph"))
-        saves_memory = self._saves_memory(backend)
-        if saves_memory and not widens:
+        reads_half = self._reads_half_grads(backend)
+        if reads_half and not widens:
             for storage in halves:
                 storage.spare = None
-        on_arrival = widens and saves_memory and self._owns_gradients()
+        on_arrival = widens and reads_half and self._owns_gradients()
         share = window.share(weight)
         before = gradient_versions(self.parameters.grad_owners)
         self._warn_if_gradients_came_or_went(len(before))
@@ -128,14 +128,14 @@ class Accumulator:
             with phase("masters"):
                 widen_gradients(halves, backend.bucket)
         self._count(loss, share)
-        self._last_look = None
+        self._step_markers, self._grad_count = None, 0
         if not ends:
             owners, grads = separate_gradients(self.parameters.storages)
-            self._filled, old = len(grads), {identity for identity, _ in before}
+            self._grad_count, old = len(grads), {identity for identity, _ in before}
             new = [x for x, grad in zip(owners, grads, strict=True) if id(grad) not in old and x.grad_owner is x.param]
             del grads
             own_gradients(new, backend)
-            self._last_look = self._look_for_a_step()
+            self._step_markers = self._read_step_markers()
             self._prepare_reducer()
 
     def adopt(self, loss: Tensor) -> None:
@@ -154,9 +154,11 @@ class Accumulator:
     def reduce(self, backend: Backend) -> None:
         """Average over the ranks what no wrapper has averaged in the backward pass."""
         self.reducer.before_update()
-        if self.reducer.owes_average():
+        owes_average = self.reducer.owes_average()
+        if owes_average or self._grad_count:  # The user may have run a backward pass since the window's last.
+            widen_gradients(self.parameters.halves, backend.bucket)
+        if owes_average:
             with phase("reduce"):
-                widen_gradients(self.parameters.halves, backend.bucket)
                 separate_gradients(self.parameters.storages)
                 if self.window.weighted:
                     self._rescale_for(self.window.peak, backend, agree=True)
@@ -187,7 +189,7 @@ class Accumulator:
 
         That spares glibc new pages. A GPU's allocator reuses memory anyway, and has none to spare in the forward pass.
         """
-        if not backend.has_launches and (self.window.count > 1 or not self._saves_memory(backend)):
+        if not backend.has_launches and (self.window.count > 1 or not self._reads_half_grads(backend)):
             for storage in self.parameters.halves:
                 grad = storage.grad_owner.grad
                 storage.spare = grad if type(grad) is Tensor and not grad.is_sparse else None
@@ -196,7 +198,7 @@ class Accumulator:
         """Drop the gradients and the window. A load brings a `window` of its own."""
         self.parameters.drop_gradients()
         self.reducer.reset(self._failed)
-        self.window.count, self._filled, self._last_look, self._failed = 0, 0, None, False
+        self.window.count, self._grad_count, self._step_markers, self._failed = 0, 0, None, False
         self.window = window or self.window
         self._prepare_reducer()
 
@@ -213,7 +215,7 @@ class Accumulator:
     def _prepare_reducer(self) -> None:
         self.reducer.prepare(self.ends_window(), bool(self.parameters.halves))
 
-    def _saves_memory(self, backend: Backend) -> bool:
+    def _reads_half_grads(self, backend: Backend) -> bool:
         """Whether the step reads half gradients as they are, so that their copies would set the peak."""
         return backend.kernels is not None or self.parameters.needs_kernels
 
@@ -248,18 +250,20 @@ class Accumulator:
                 last = at_least(bad.max().to(grads.backend.device), last)  # type: ignore[union-attr]
         return last
 
-    def _look_for_a_step(self) -> tuple[object, object]:
+    def _read_step_markers(self) -> tuple[object, object]:
         """Two values that both change when an optimizer with state steps."""
-        held = next((storage.optimizer_param for storage in self.parameters.storages if storage.grad is not None), None)
-        states = [getattr(each, "state", {}).get(held, {}) for each in self.parameters.optimizers]
+        param = next(
+            (storage.optimizer_param for storage in self.parameters.storages if storage.grad is not None), None
+        )
+        states = [getattr(each, "state", {}).get(param, {}) for each in self.parameters.optimizers]
         tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
-        return getattr(held, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]
+        return getattr(param, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]
 
     def _stepped_meanwhile(self) -> bool:
-        return self._last_look is not None and all(map(ne, self._last_look, self._look_for_a_step()))
+        return self._step_markers is not None and all(map(ne, self._step_markers, self._read_step_markers()))
 
-    def _warn_if_gradients_came_or_went(self, filled: int) -> None:
-        if filled and not self.window.count:
+    def _warn_if_gradients_came_or_went(self, found: int) -> None:
+        if found and not self.window.count:
             self._warner.once(
                 "foreign",
                 "The parameters already have gradients from elsewhere, which will be part of this update, and be "
@@ -267,13 +271,13 @@ class Accumulator:
                 "as in a GAN, give its apply() or backward() inputs= with that loss's own parameters, or call "
                 "reset() first.",
             )
-        elif filled >= self._filled and self._stepped_meanwhile():
+        elif found >= self._grad_count and self._stepped_meanwhile():
             self._warner.once(
                 "stepped",
                 "The optimizer has stepped inside an open window, on gradients that are not yet unscaled, averaged or "
                 "clipped. Remove optimizer.step() from the loop: apply() steps it.",
             )
-        elif filled < self._filled:
+        elif found < self._grad_count:
             self._warner.once(
                 "dropped",
                 "The gradients of this window's earlier micro-batches are gone. Remove zero_grad() from the loop: "

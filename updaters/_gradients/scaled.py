@@ -43,7 +43,7 @@ class ScaledGradients:
         self._shown_on_model: list[Storage] = []
         self.divisor: Scalar = 1.0
         self.norms: list[tuple[list[Storage], Tensor]] = []
-        """Slots with their norms, wherever one might not be finite."""
+        """Parameters with their norms, wherever one might not be finite."""
         self.exposed = False
         """Whether the user's code has seen them. It may have kept one, or put another in its place."""
         if groups is None:

@@ -28,7 +28,7 @@ class Widener:
         self._bucket, self._waiting, self._elements = bucket, dict[Storage, None](), 0
 
     @torch.no_grad()
-    def add(self, storage: Storage, *_: object) -> None:
+    def add(self, storage: Storage) -> None:
         grad, total = storage.param.grad, storage.grad_owner.grad
         if grad is None or storage.grad_owner is storage.param:
             return
@@ -64,12 +64,16 @@ def widen_gradients(storages: Iterable[Storage], bucket: int) -> None:
 @contextmanager
 def widening_on_arrival(storages: Sequence[Storage], bucket: int) -> Iterator[None]:
     """Widen during a backward pass, so that the half gradients never exist all at once. Some may be left over."""
-    wideners: dict[torch.device, Widener] = defaultdict(partial(Widener, bucket))  # Each device has its own thread.
+    wideners: dict[object, Widener] = defaultdict(partial(Widener, bucket))
+
+    def arrived(storage: Storage, param: Tensor) -> None:
+        # Each device has a thread of its own, and a gradient is ready only on the stream that it arrives on.
+        wideners[torch.cuda.current_stream(param.device) if param.is_cuda else param.device].add(storage)
+
     with ExitStack() as hooks:
         for storage in storages:
-            if (param := storage.param).requires_grad:
-                hook = partial(wideners[param.device].add, storage)
-                hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
+            if storage.param.requires_grad:
+                hooks.enter_context(storage.param.register_post_accumulate_grad_hook(partial(arrived, storage)))
         yield
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._base.optimizers import State
 from .._base.scalars import Scalar
 from .._rules import Rule
-from .._weights.masters import note_agreement, write_to_model
+from .._weights.masters import mark_in_sync, write_to_model
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .stepper import Stepper
@@ -33,16 +33,16 @@ class BatchStepper(Stepper, ABC):
 
     def checked_rows(self) -> list[Rows] | None:
         self.table = self._tables[0]
-        self._prepared = self.table.still_holds() and not self._inspect_rows()
+        self._prepared = self.table.collect_if_unchanged() and not self._finish_prepare()
         return self.table.rows if self._prepared else None
 
-    def prepare(self) -> str | None:
-        return None if self._prepared else self._collect(self._tables[0])
-
-    def notice_divided_gradients(self) -> None:
-        self.release()
-        if reason := self._collect(self._tables[1]):
-            raise RuntimeError(f"The step cannot go on, since {reason}.")
+    def prepare(self, again: bool = False) -> str | None:
+        if self._prepared:
+            return None
+        self.table = self._tables[again]
+        if not self.table.collect_if_unchanged() and (unfit := self.table.check_and_collect(self._fit, self.groups)):
+            return f"{self._parameters.name_of(unfit.param)} {self.why_unfit(unfit) or _UNFIT}"
+        return self._finish_prepare()
 
     def release(self) -> None:
         self.table.release()
@@ -52,7 +52,7 @@ class BatchStepper(Stepper, ABC):
         batches, new_state = self.table.rows, self.table.new_state
         if storages is not self.storages:
             wanted = set(storages)
-            batches = [rows.where(mask) for rows in batches if any(mask := [x in wanted for x in rows.storages])]
+            batches = [rows.select(mask) for rows in batches if any(mask := [x in wanted for x in rows.storages])]
         self._launch(batches, divisor, skip)
         self.moved = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask.
         stepped = list(chain.from_iterable(rows.storages for rows in batches))
@@ -64,15 +64,9 @@ class BatchStepper(Stepper, ABC):
         if self._parameters.masters:
             for rows in batches:
                 if rows.storages[0].optimizer_param is not rows.storages[0].param:
-                    note_agreement(rows.storages)
+                    mark_in_sync(rows.storages)
             if len(stepped) < len(storages):  # The user may have written to a master that has no gradient.
                 write_to_model(set(storages).difference(stepped))
-
-    def _collect(self, table: Table) -> str | None:
-        self.table = table
-        if not table.still_holds() and (unfit := table.check(self._fit, self.groups)):
-            return f"{self._parameters.name_of(unfit.param)} {self.why_unfit(unfit) or _UNFIT}"
-        return self._inspect_rows()
 
     @abstractmethod
     def why_unfit(self, storage: Storage) -> str | None:
@@ -83,7 +77,7 @@ class BatchStepper(Stepper, ABC):
         """See `Fit`."""
 
     @abstractmethod
-    def _inspect_rows(self) -> str | None:
+    def _finish_prepare(self) -> str | None:
         """Set `can_skip` and `can_divide` for the table's rows. Returns the reason if they cannot be stepped."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ from .stepper import Stepper
 
 
 class _NonFiniteEvaluation(Exception):
-    """Carries such an evaluation out through the optimizer."""
+    """Aborts the optimizer's step."""
 
 
 class ClosureStepper(Stepper):

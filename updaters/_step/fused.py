@@ -22,7 +22,7 @@ from .stepper import Stepper
 from .table import Row, Rows
 
 # MPS has fused kernels too, but they ignore `grad_scale` and `found_inf`. Meta stands in for CUDA in tests.
-FUSED_DEVICES = ("cpu", "cuda", "meta")
+FUSED_DEVICES = {"cpu", "cuda", "meta"}
 # The square of a larger gradient is not a float32, and CUDA's fused Adam would make NaN weights of it.
 _LARGEST_NORM = 1e19
 _KIND = attrgetter("layout", "dtype", "device", "shape")
@@ -55,7 +55,7 @@ class FusedStepper(BatchStepper):
         squares = self.rule.squares_gradients and not update.grads.has_float64
         return on_gpu and squares and norm is not None and update.bound > _LARGEST_NORM and norm > _LARGEST_NORM
 
-    def _inspect_rows(self) -> str | None:
+    def _finish_prepare(self) -> str | None:
         if self.table.new_state and not self.rule.fuses_all_tensors:
             return "some parameters have no state yet"
         firsts = [rows.storages[0].optimizer_param for rows in self.table.rows]
@@ -79,8 +79,8 @@ class FusedStepper(BatchStepper):
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
         scalars_on: dict[torch.device, State] = {}
         for rows in batches:
-            group, tensors = self.optimizer.param_groups[rows.form.group], rows.tensors
-            if (device := tensors["weight"][0].device) not in scalars_on:
+            group, tensors = self.optimizer.param_groups[rows.key.group], rows.tensors
+            if (device := rows.storages[0].optimizer_param.device) not in scalars_on:
                 scalars_on[device] = {
                     "grad_scale": None if is_one(divisor) else as_tensor(divisor, device, torch.float32),
                     "found_inf": None if skip is None else as_tensor(skip, device, torch.float32),
@@ -97,7 +97,7 @@ class FusedStepper(BatchStepper):
             self.moved = True
 
 
-class FlaggedStepper(Stepper):
+class FusedFlagStepper(Stepper):
     """The optimizer's own `step()`, with each group's `fused` flag set for the time of the call.
 
     With `fused`, the step is fused wherever that stepper finds it safe. This serves an optimizer that has hooks, or
@@ -108,12 +108,12 @@ class FlaggedStepper(Stepper):
         super().__init__(optimizer, parameters)
         self._fused, self.name = fused, "torch" if fused else "plain"
 
-    def prepare(self) -> str | None:
+    def prepare(self, again: bool = False) -> str | None:
         if self._fused is None:
             return None
-        reason, rows = self._fused.prepare(), self._fused.table.rows
+        reason, rows = self._fused.prepare(again), self._fused.table.rows
         self._fused.release()
-        sharded = {(each.form.group, each.form.sharded) for each in rows}
+        sharded = {(each.key.group, each.key.sharded) for each in rows}
         return reason or ("only some parameters are sharded" if len(dict(sharded)) < len(sharded) else None)
 
     def would_overflow(self, update: Update) -> Flag:
@@ -128,19 +128,22 @@ class FlaggedStepper(Stepper):
 
     @contextmanager
     def _flags_set(self) -> Iterator[None]:
-        settings = [(group, group.get("fused"), group["lr"]) for group in self.optimizer.param_groups]
+        changes: list[tuple[State, str, object, object]] = []
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self._fused and index in self._fused.groups:
+                changes.append((group, "fused", group["fused"], True))
+                if isinstance(rate_of(group), Tensor):  # On a device, the kernel takes only float32.
+                    changes.append((group, "lr", group["lr"], group["lr"].float()))
+            elif group.get("fused"):  # With False, torch would not pick its multi-tensor step.
+                changes.append((group, "fused", group["fused"], None))
         try:
-            for index, (group, flag, rate) in enumerate(settings):
-                if self._fused and index in self._fused.groups:
-                    group["fused"], group["lr"] = True, rate.float() if isinstance(rate_of(group), Tensor) else rate
-                elif flag:
-                    group["fused"] = None  # With False, torch would not pick its multi-tensor step.
+            for group, key, _, value in changes:
+                group[key] = value
             yield
         finally:
-            for group, flag, rate in settings:
-                group["fused"] = flag
-                if isinstance(rate, Tensor):
-                    group["lr"] = rate
+            for group, key, original, value in changes:
+                if group[key] is value:  # Unless a hook has set it.
+                    group[key] = original
 
 
 def _lies_like(tensor: Tensor, other: Tensor) -> bool:

@@ -39,13 +39,13 @@ class KernelStepper(BatchStepper):
         super().__init__(optimizer, rule, parameters, averages)
         self.name = "kernels" if kernels else "plain"
         self._kernels, self._device = kernels or reference, device
-        self.saves_memory = bool(parameters.storage_class(optimizer).needs_kernels)
+        self.is_required = bool(parameters.storage_class(optimizer).needs_kernels)
         # Only where no other step could take over does this one get an optimizer that has hooks.
         self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
         self.runs_user_code = any(self._hooks)
         self.can_divide = self.can_split = not self.runs_user_code
         self._ema_rate: float | None = None
-        self._apart: dict[Storage, int] = {}  # Addresses at which the weights were found not to overlap.
+        self._disjoint_addresses: dict[Storage, int] = {}
 
     def move_averages(self, rate: float) -> list[Storage]:
         self._ema_rate = rate
@@ -59,25 +59,26 @@ class KernelStepper(BatchStepper):
             return "is in half precision and has no master"
         return None if is_dense(local(param)) else "is not a plain tensor that is dense in memory"
 
-    def prepare(self) -> str | None:
+    def prepare(self, again: bool = False) -> str | None:
         self._ema_rate = None
-        return super().prepare()
+        return super().prepare(again)
+
+    def run_pre_hooks(self) -> bool:
+        self._run(self._hooks[0])
+        return bool(self._hooks[0])
 
     def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
-        if self._hooks[0]:
-            self._run(self._hooks[0])
-            self.notice_divided_gradients()
         super().step(storages, divisor=divisor, skip=skip)
         self._run(self._hooks[1])
 
-    def _inspect_rows(self) -> str | None:
+    def _finish_prepare(self) -> str | None:
         self.can_skip = self.can_divide and not self.table.new_state  # A skipped first step must leave no state.
         moved = False
         for rows in self.table.rows:
             addresses = rows.addresses = addresses_of(rows.tensors)
             if not all(map(have_memory, rows.tensors.values(), addresses.values())):
                 return "the memory of a parameter or of its state was freed"
-            moved = moved or addresses["weight"] != list(map(self._apart.get, rows.storages))
+            moved = moved or addresses["weight"] != list(map(self._disjoint_addresses.get, rows.storages))
         if not moved:
             return None
         weights = {x: local(x.param) for x in self.storages if x.shape is not None and is_dense(local(x.param))}
@@ -85,7 +86,7 @@ class KernelStepper(BatchStepper):
         shared = partial(overlapping, by_address=self._kernels is not reference)
         stepped = [storage for rows in self.table.rows for storage in rows.storages]
         if not shared(list(weights.values())):
-            self._apart = {storage: weight.data_ptr() for storage, weight in weights.items()}
+            self._disjoint_addresses = {storage: weight.data_ptr() for storage, weight in weights.items()}
         elif found := shared([weights[storage] for storage in stepped]):
             return f"{self._parameters.name_of(stepped[found[0]].param)} shares its memory with another parameter"
         return None
@@ -94,18 +95,18 @@ class KernelStepper(BatchStepper):
         settings, weight, grad = self.rule.settings(group), row["weight"], row["grad"]
         if "ema" in row and not Job(settings, **{**row, "grad": weight}).fits():
             del row["ema"]
-        if self.saves_memory and not Job(settings, **row).fits():  # No other step could take this gradient.
+        if self.is_required and not Job(settings, **row).fits():  # No other step could take this gradient.
             row["grad"] = copy_like(grad.to_dense(), weight, grad.dtype if grad.dtype in DTYPES else torch.float32)
         if not Job(settings, **row).fits():
             return None
-        if weight.device.type != self._device.type and not self.saves_memory:
+        if weight.device.type != self._device.type and not self.is_required:
             return None
         return weight.device, weight.dtype, row["grad"].dtype
 
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
         launches = defaultdict(list)
         for rows in batches:
-            device, group = rows.tensors["weight"][0].device, self.optimizer.param_groups[rows.form.group]
+            device, group = rows.tensors["weight"][0].device, self.optimizer.param_groups[rows.key.group]
             settings, tensors, addresses = self.rule.settings(group), rows.tensors, rows.addresses
             if isinstance(settings.lr, Tensor):
                 settings.lr = settings.lr.to(device)
@@ -114,7 +115,7 @@ class KernelStepper(BatchStepper):
             addresses = addresses or addresses_of(tensors)
             batch = Batch(settings, tensors, addresses, rows.sizes, rows.first_step, rows.storages[0].model_write_wins)
             # An empty shard still counts its steps.
-            launches[device, device.type == self._device.type and not rows.form.empty].append(batch)
+            launches[device, device.type == self._device.type and not rows.key.empty].append(batch)
         for (device, usable), some in launches.items():
             (self._kernels if usable else reference).step(
                 some,

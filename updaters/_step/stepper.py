@@ -1,4 +1,4 @@
-"""The interface of a step, and its plain form: the optimizer's own `step()`."""
+"""The interface of a step, and its plain key: the optimizer's own `step()`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,8 +27,8 @@ class Stepper:
     """Whether it can skip on the device, with no read by the host."""
     can_divide = False
     """Whether it folds the unscale, the mean and the clip into the step."""
-    saves_memory = False
-    """Whether its gradients are to be left as they are, even while another optimizer's code could look at them."""
+    is_required = False
+    """Whether no other step can read the state. Its gradients then stay half, even where others' are exposed."""
     largest_divisor = FLOAT32_MAX
 
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
@@ -46,8 +46,8 @@ class Stepper:
         """This update's tensors, if they all pass guards that are there already. `prepare` then has nothing to do."""
         return None
 
-    def prepare(self) -> str | None:
-        """Look at this update's gradients and state. Returns the reason if this stepper cannot take them."""
+    def prepare(self, again: bool = False) -> str | None:
+        """Look at this update's gradients and state, perhaps `again`. Returns the reason if it cannot take them."""
         return None
 
     def would_overflow(self, update: Update) -> Flag:
@@ -58,8 +58,9 @@ class Stepper:
         """Move the plan's averages in this update's step, where it can. Returns the parameters that those belong to."""
         return []
 
-    def notice_divided_gradients(self) -> None:
-        """The gradients were divided, and so perhaps replaced, since `prepare`."""
+    def run_pre_hooks(self) -> bool:
+        """For a step that runs the optimizer's hooks itself. Returns whether there were any."""
+        return False
 
     def release(self) -> None:
         """Let go of what `prepare` has collected."""

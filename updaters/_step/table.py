@@ -27,7 +27,7 @@ Only rows with equal keys are put together. It may take `ema` out of the row, or
 _NO_STATE: State = {}
 
 
-class Form(NamedTuple):
+class BatchKey(NamedTuple):
     """What the rows that are stepped together have in common."""
 
     group: int
@@ -36,12 +36,13 @@ class Form(NamedTuple):
     fields: tuple[str, ...]
     sharded: bool
     empty: bool
-    key: object
+    fit: object
+    """What the stepper's `Fit` returned."""
 
 
 @dataclass(slots=True, eq=False)
 class Rows:
-    form: Form
+    key: BatchKey
     storages: list[Storage]
     guards: list[Guard]
     sizes: list[int]
@@ -50,10 +51,10 @@ class Rows:
     addresses: dict[str, list[int]] | None = None
     """Those of `tensors`, if this update has read them."""
 
-    def where(self, mask: list[bool]) -> "Rows":
+    def select(self, mask: list[bool]) -> "Rows":
         storages, guards, sizes = compress(self.storages, mask), compress(self.guards, mask), compress(self.sizes, mask)
         tensors = {name: list(compress(column, mask)) for name, column in self.tensors.items()}
-        return Rows(self.form, list(storages), list(guards), list(sizes), tensors, self.first_step)
+        return Rows(self.key, list(storages), list(guards), list(sizes), tensors, self.first_step)
 
 
 class Table:
@@ -66,9 +67,10 @@ class Table:
     def __init__(self, optimizer: Optimizer, rule: Rule, by_id: Mapping[int, Storage], averages: Mapping) -> None:
         self._optimizer, self._rule, self._averages = optimizer, rule, averages
         self._groups = [[by_id[id(param)] for param in group["params"]] for group in optimizer.param_groups]
-        self._checked: dict[tuple[int, Storage], tuple[Form, Guard, int]] = {}
-        self._known: list[Rows] = []
-        self._unchecked = [storage for group in self._groups for storage in group]
+        self._guard_of: dict[tuple[int, Storage], tuple[BatchKey, Guard, int]] = {}
+        self._sections: list[Rows] = []  # The rows that have a guard, without their gradients and state.
+        self._unfit: list[tuple[int, Storage]] = []
+        self._unguarded = [storage for group in self._groups for storage in group]
         self.release()
 
     def release(self) -> None:
@@ -78,49 +80,51 @@ class Table:
         self.new_state: dict[Storage, State] = {}
         """To be stored once the update is real."""
 
-    def still_holds(self) -> bool:
+    def collect_if_unchanged(self) -> bool:
         """Collect this update's `rows`, and say whether all are laid out like rows that were checked."""
-        if any(grad is not None for grad in gradients(self._unchecked)):
+        if any(grad is not None for grad in gradients(self._unguarded)):
             return False
-        found = [self._collect(known, self._optimizer.state) for known in self._known]
+        found = [self._collect(section, self._optimizer.state) for section in self._sections]
         for rows in found:
             if rows is None or (rows.guards and not all_hold(rows.guards, rows.tensors.values())):
                 return False
         self.rows = [rows for rows in found if rows and rows.storages]
         return True
 
-    def check(self, fit: Fit, groups: Iterable[int]) -> Storage | None:
+    def check_and_collect(self, fit: Fit, groups: Iterable[int]) -> Storage | None:
         """Check each row of these groups that has a gradient, and collect `rows`. Returns the first that is unfit."""
         self.release()
         new_state, grads, guards = {}, {}, dict[object, Guard]()
-        for index in groups:
+        places = [(index, storage) for index in groups for storage in self._groups[index]]
+        # One that is still unfit is found first, before the others' step counts have been moved to the device.
+        for index, storage in dict.fromkeys([*self._unfit, *places]):
+            if storage.grad is None:
+                continue
             group = self._optimizer.param_groups[index]
-            for storage in self._groups[index]:
-                if storage.grad is None:
-                    continue
-                if (state := storage.prepare_state(self._rule, group)) is not None:
-                    new_state[storage] = state
-                state = state or self._optimizer.state.get(storage.optimizer_param) or _NO_STATE
-                keys = storage.state_keys(self._rule, group)
-                row: Row = self._own_tensors(storage) | {"grad": storage.grad} | {keys[x]: state.get(x) for x in keys}
-                row = {name: local(tensor) for name, tensor in row.items()}
-                if not all(isinstance(x, Tensor) for x in row.values()) or (key := fit(storage, group, row)) is None:
-                    return storage
-                grads[storage] = row["grad"]
-                layout = tuple((type(x), x.dtype, x.device, x.shape, x.stride(), x.requires_grad) for x in row.values())
-                # Rows share their guards, since many small allocations between the gradients would fragment the heap.
-                guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
-                size, sharded = row["weight"].numel(), is_dtensor(storage.param)
-                form = Form(index, tuple(keys.items()), len(state), tuple(row), sharded, not size, key)
-                self._checked[index, storage] = form, guard, size
-        self._sort_by_form()
+            if (state := storage.prepare_state(self._rule, group)) is not None:
+                new_state[storage] = state
+            state = state or self._optimizer.state.get(storage.optimizer_param) or _NO_STATE
+            keys = storage.state_keys(self._rule, group)
+            row: Row = self._own_tensors(storage) | {"grad": storage.grad} | {keys[x]: state.get(x) for x in keys}
+            row = {name: local(tensor) for name, tensor in row.items()}
+            if not all(isinstance(x, Tensor) for x in row.values()) or (fits := fit(storage, group, row)) is None:
+                self._unfit = [(index, storage)]
+                return storage
+            grads[storage] = row["grad"]
+            layout = tuple((type(x), x.dtype, x.device, x.shape, x.stride(), x.requires_grad) for x in row.values())
+            # Rows share their guards, since many small allocations between the gradients would fragment the heap.
+            guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
+            size, sharded = row["weight"].numel(), is_dtensor(storage.param)
+            key = BatchKey(index, tuple(keys.items()), len(state), tuple(row), sharded, not size, fits)
+            self._guard_of[index, storage] = key, guard, size
+        self._sort_into_sections()
         self.new_state = new_state
         states = {**self._optimizer.state, **{storage.optimizer_param: state for storage, state in new_state.items()}}
-        for rows in filter(None, (self._collect(known, states) for known in self._known)):
+        for rows in filter(None, (self._collect(section, states) for section in self._sections)):
             rows.tensors["grad"] = [grads[storage] for storage in rows.storages]
-            new = rows.where([storage in new_state for storage in rows.storages])
+            new = rows.select([storage in new_state for storage in rows.storages])
             new.first_step = True
-            old = rows.where([storage not in new_state for storage in rows.storages])
+            old = rows.select([storage not in new_state for storage in rows.storages])
             self.rows += [each for each in (old, new) if each.storages]
         return None
 
@@ -129,35 +133,35 @@ class Table:
         row = {"weight": storage.param, "master": storage.optimizer_param, "ema": self._averages.get(storage)}
         return {name: x for name, x in row.items() if x is not None and (name == "weight" or x is not storage.param)}
 
-    def _sort_by_form(self) -> None:
-        forms, self._unchecked, self._known = defaultdict(list), [], []
+    def _sort_into_sections(self) -> None:
+        sections, self._unguarded, self._sections = defaultdict(list), [], []
         for index, group in enumerate(self._groups):
             for storage in group:
-                if (entry := self._checked.get((index, storage))) is None:
-                    self._unchecked.append(storage)
+                if (entry := self._guard_of.get((index, storage))) is None:
+                    self._unguarded.append(storage)
                 else:
-                    forms[entry[0]].append((storage, *entry[1:]))
-        for form, entries in forms.items():
+                    sections[entry[0]].append((storage, *entry[1:]))
+        for key, entries in sections.items():
             storages, guards, sizes = map(list, zip(*entries, strict=True))
             own = list(map(self._own_tensors, storages))
-            tensors = {name: [each[name] for each in own] for name in own[0] if name in form.fields}
-            self._known.append(Rows(form, storages, guards, sizes, tensors))
+            tensors = {name: [each[name] for each in own] for name in own[0] if name in key.fields}
+            self._sections.append(Rows(key, storages, guards, sizes, tensors))
 
-    def _collect(self, known: Rows, states: Mapping[Tensor, State]) -> Rows | None:
+    def _collect(self, section: Rows, states: Mapping[Tensor, State]) -> Rows | None:
         """The rows that have a gradient, with that and their state. None if some state has gained or lost a key."""
-        form, first = known.form, known.storages[0]
+        key, first = section.key, section.storages[0]
         has_sums = first.grad_owner is not first.param
-        grads = gradients(known.storages) if has_sums else [param.grad for param in known.tensors["weight"]]
-        rows = Rows(form, known.storages, known.guards, known.sizes, {**known.tensors, "grad": grads})
+        grads = gradients(section.storages) if has_sums else [param.grad for param in section.tensors["weight"]]
+        rows = Rows(key, section.storages, section.guards, section.sizes, {**section.tensors, "grad": grads})
         if not all(present := [grad is not None for grad in grads]):
-            rows = rows.where(present)
+            rows = rows.select(present)
         tensors = rows.tensors
-        if form.state_keys and rows.storages:
+        if key.state_keys and rows.storages:
             entries = list(map(states.get, tensors.get("master") or tensors["weight"], repeat(_NO_STATE)))
-            if set(map(len, entries)) != {form.state_length}:
+            if set(map(len, entries)) != {key.state_length}:
                 return None
-            for key, field in form.state_keys:
-                tensors[field] = list(map(dict.get, entries, repeat(key)))
-        if form.sharded:
+            for name, field in key.state_keys:
+                tensors[field] = list(map(dict.get, entries, repeat(name)))
+        if key.sharded:
             rows.tensors = {name: list(map(local, column)) for name, column in tensors.items()}
         return rows

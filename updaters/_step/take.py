@@ -8,14 +8,11 @@ from torch import Tensor
 from .._base.scalars import reaches
 from .._gradients.update import Update
 from .._weights.storage import Storage
+from .planner import Planner
 from .stepper import Stepper
 
 Portions = Callable[[Stepper], Iterable[list[Storage]]]
 """Gives a stepper's parameters in the portions that they are to be stepped in."""
-
-
-def all_at_once(stepper: Stepper) -> Iterable[list[Storage]]:
-    return [stepper.storages]
 
 
 def skip_if_too_large(update: Update, steppers: list[Stepper]) -> None:
@@ -25,30 +22,32 @@ def skip_if_too_large(update: Update, steppers: list[Stepper]) -> None:
     for stepper in {(each.name, type(each.optimizer)): each for each in steppers}.values():
         update.skip_if(stepper.would_overflow(update), nonfinite=True)
     largest = min((each.largest_divisor for each in steppers), default=math.inf)
-    if (
-        isinstance(update.clip_norm, Tensor)
-        and isinstance(update.grads.divisor, Tensor)
-        and largest < math.inf
-        and not update.grads.has_float64
-    ):
-        update.skip_if(reaches(update.grads.divisor, largest), nonfinite=True)
+    divisor, unread_clip = update.grads.divisor, isinstance(update.clip_norm, Tensor)
+    if unread_clip and isinstance(divisor, Tensor) and largest < math.inf and not update.grads.has_float64:
+        update.skip_if(reaches(divisor, largest), nonfinite=True)
 
 
-def take_step(update: Update, steppers: list[Stepper], portions: Portions) -> None:
+def take_step(update: Update, steppers: list[Stepper], planner: Planner, portions: Portions | None) -> None:
     """Step, unless the update is skipped. An exception that comes after weights have moved goes to `update.error`."""
     divisor, update.error = update.grads.divisor, None
     skip = update.skip if isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
         return
-    divided = _divide_beforehand(update, steppers)
-    for stepper in steppers:
+    divided, user_code_ran = _divide_beforehand(update, steppers), False
+    for index, stepper in enumerate(steppers):
+        is_divided = stepper in divided
         try:
-            for storages in portions(stepper):
-                stepper.step(storages, divisor=1.0 if stepper in divided else divisor, skip=skip)
+            # A hook, or another optimizer's step, may change anything that this stepper has collected.
+            user_code_ran |= stepper.run_pre_hooks()
+            if is_divided or user_code_ran:
+                stepper = steppers[index] = planner.plan_again(index, stepper, user_code_ran)
+            for storages in portions(stepper) if portions else [stepper.storages]:
+                stepper.step(storages, divisor=1.0 if is_divided else divisor, skip=skip)
         except BaseException as error:
             if not any(each.moved for each in steppers):
                 raise
             update.error = update.error or error
+        user_code_ran |= stepper.runs_user_code
 
 
 def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
@@ -59,7 +58,7 @@ def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
         each
         for each in steppers
         if not each.can_divide
-        or (exposed and not each.saves_memory)
+        or (exposed and not each.is_required)
         or not (isinstance(divisor, Tensor) or divisor < each.largest_divisor)
     ]
     if divided:
@@ -70,6 +69,4 @@ def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
         if exposed:
             part.expose_unscaled_grads(on_model=False)
         grads.exposed |= exposed
-        for each in divided:
-            each.notice_divided_gradients()
     return set(divided)

@@ -170,10 +170,10 @@ def write_to_model(storages: Iterable[Storage]) -> None:
     """Round the masters among these into the model's parameters."""
     masters = [storage for storage in storages if isinstance(storage, MasterStorage)]
     for_each(torch._foreach_copy_, [local(x.param) for x in masters], [local(x.optimizer_param) for x in masters])
-    note_agreement(masters)
+    mark_in_sync(masters)
 
 
-def note_agreement(masters: Sequence[Any]) -> None:
+def mark_in_sync(masters: Sequence[Any]) -> None:
     """Record that each parameter is its rounded master now."""
     versions = _versions([each.param for each in masters]), _versions([each.optimizer_param for each in masters])
     for storage, param_version, master_version in zip(masters, *versions, strict=True):

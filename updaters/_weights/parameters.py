@@ -50,6 +50,7 @@ class Parameters:
         self.expects_float16 = True
         """If False, a parameter that turns out to be float16 gets a warning."""
         self._listed: list[Tensor] = []  # The optimizers' tensors, as `_guard` last saw them.
+        self._counts: list[int] = []
         self._guarded: list[Tensor] = []
         self._guard: Guard | None = None
         self._state_sizes: list[int] = []
@@ -72,7 +73,7 @@ class Parameters:
     def refresh(self) -> None:
         """Catch up with `add_param_group`, and with layers that were unfrozen, cast, initialised or resized."""
         same = same_objects(optimizer_params(self.optimizers), self._listed)
-        if not (same and holds(self._guard, self._guarded)):
+        if not (same and self._counts == self._count_params() and holds(self._guard, self._guarded)):
             self.rebuild()
         if self.masters:
             self._drop_state_of_half_weights()
@@ -84,13 +85,18 @@ class Parameters:
         for optimizer, cls in zip(self.optimizers, self._served, strict=True):
             for tensor in optimizer_params([optimizer]):
                 wanted = cls if cls.takes(tensor, tensor.requires_grad or id(tensor) in thawed) else Storage
-                if id(tensor) not in new and self._needs_storage(tensor, wanted):
-                    new[id(tensor)] = wanted(tensor, optimizer)
+                known = self.by_id.get(id(tensor))
+                if id(tensor) not in new and _needs_storage(tensor, known, wanted):
+                    new[id(tensor)] = storage = wanted(tensor, optimizer)
+                    if known and known.shape is not None:
+                        storage.shape = known.shape  # So that a resize is still noticed.
+                elif known:
+                    known.optimizer = optimizer
         self._attach(new.values())
         self.masters += [storage for storage in new.values() if isinstance(storage, MasterStorage)]
-        known = self.by_id | {id(storage.optimizer_param): storage for storage in new.values()}
-        self._listed = optimizer_params(self.optimizers)
-        self.storages = list(dict.fromkeys(known[id(tensor)] for tensor in self._listed))
+        by_id = self.by_id | {id(storage.optimizer_param): storage for storage in new.values()}
+        self._listed, self._counts = optimizer_params(self.optimizers), self._count_params()
+        self.storages = list(dict.fromkeys(by_id[id(tensor)] for tensor in self._listed))
         self.repeated, self._named = len(self.storages) < len(self._listed), False
         self._index()
         for storage in self.storages:
@@ -156,13 +162,8 @@ class Parameters:
             if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
 
-    def _needs_storage(self, tensor: Tensor, wanted: type[Storage]) -> bool:
-        known = self.by_id.get(id(tensor))
-        if known is None or known.optimizer_param is known.param:
-            return type(known) is not wanted or known.shape is None or known.dtype is not tensor.dtype
-        if tensor is known.param and wanted is not Storage:
-            raise ValueError("A parameter was added to the optimizer twice. Leave it out of the new group.")
-        return False
+    def _count_params(self) -> list[int]:
+        return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _attach(self, storages: Iterable[Storage]) -> None:
         by_class = defaultdict(list)
@@ -204,3 +205,11 @@ class Parameters:
                     "holds float32 masters in the weights' places. Use the tensors in optimizer.param_groups.",
                 )
         self._state_sizes = list(map(len, states))
+
+
+def _needs_storage(tensor: Tensor, known: Storage | None, wanted: type[Storage]) -> bool:
+    if known is None or known.optimizer_param is known.param:
+        return type(known) is not wanted or known.shape is None or known.dtype is not tensor.dtype
+    if tensor is known.param and wanted is not Storage:
+        raise ValueError("A parameter was added to the optimizer twice. Leave it out of the new group.")
+    return False
