@@ -188,7 +188,7 @@ class _Load:
             group.update(rates)
         if parts.scaler is not None and self._scaler:
             parts.scaler.load_state_dict(self._scaler)
-        parts.stats.load_state_dict(own["running_stats"] if own else [])
+        parts.stats.load_state_dict(own["running_stats"] if own else [], open_window=self._window.count > 0)
         if own and self._ema:
             ema = parts.ema.state_dict()  # For its `_metadata`, without which some modules refuse to load.
             ema.update(own["ema"])
