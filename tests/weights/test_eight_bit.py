@@ -161,6 +161,7 @@ def test_format_2_still_opens_whole():
     saved = torch.load(DATA / "format_2.pt", weights_only=True)
     updater = resume(build(seed=1, accum_steps=2), saved)
     state = updater.state_dict()
+    assert state["updater"]["placeholders"][0].pop().startswith("orders: ")  # The file is older than this record.
     assert_identical(state["updater"], saved["updater"]["updater"])
     assert_identical(state["optimizer"]["state"], saved["updater"]["optimizer"]["state"])
     start = precise(updater)
@@ -319,3 +320,72 @@ def test_a_clip_by_value_frees_each_half_gradient_as_it_widens_it():
     updater = EAGER.build(model, "adamw", state_bits=8, clip_fn="value", clip_value=1.0)
     push(updater, *[1.0] * 32)
     assert peak_bytes(lambda: updater.apply(sum(each.sum() for each in model.w))) / 2**18 < 4.5
+
+
+@both
+@pytest.mark.parametrize("size", [8, 4096])
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(("value", "moved"), [(0.0, 1.0), (4.0, 3.0), (None, 1.0)])
+def test_a_momentum_that_is_assigned_counts(which, size, saved, value, moved):
+    def make():
+        return which.build(Weights(torch.zeros(size)), partial(torch.optim.SGD, lr=1.0, momentum=0.5), state_bits=8)
+
+    push(updater := make(), 2.0)
+    for _ in range(2):
+        push(updater, 2.0)
+        state, before = updater.optimizer.state[updater.model.w[0]], values(updater.model.w[0])[0]
+        state["momentum_buffer"] = None if value is None else torch.ones(size)
+        if value is not None:
+            state["momentum_buffer"].mul_(value)
+        stepping = resume(make(), everything(updater)) if saved else updater
+        push(stepping, 1.0)
+        assert values(stepping.model.w[0]) == pytest.approx([before - moved] * size, abs=0.02)
+
+
+@both
+@pytest.mark.parametrize("how", ["assigned", "zeroed", "cleared"])
+def test_adam_starts_anew_once_its_state_is_reset(which, how):
+    model = Weights(torch.zeros(4096).bfloat16())
+    updater = which.build(model, partial(torch.optim.Adam, lr=1.0), state_bits=8)
+    for _ in range(3):
+        push(updater, 100.0)
+    state = updater.optimizer.state[model.w[0]]
+    keys = set(state)
+    if how == "assigned":
+        state.update(exp_avg=torch.zeros_like(model.w[0]), exp_avg_sq=torch.zeros_like(model.w[0]), step=0)
+    elif how == "zeroed":
+        for tensor in state.values():
+            tensor.zero_()
+    else:
+        state.clear()
+    push(updater, -1.0)
+    assert values(model.w[0]) == pytest.approx([-2.0] * 4096, abs=0.05)
+    assert set(updater.optimizer.state[model.w[0]] if how == "cleared" else state) == keys
+
+
+LAYOUTS = torch.contiguous_format, torch.channels_last
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize("trained", LAYOUTS, ids=str)
+@pytest.mark.parametrize("resumed", LAYOUTS, ids=str)
+@pytest.mark.parametrize("file", [*LAYOUTS, "without a record"], ids=str)
+def test_the_memory_order_of_a_file_does_not_matter(bits, trained, resumed, file):
+    def make(layout, state_bits=8):
+        conv = nn.Conv2d(32, 32, 2, bias=False).to(memory_format=layout)
+        return EAGER.build(conv, partial(torch.optim.SGD, lr=1.0, momentum=0.5), state_bits=state_bits)
+
+    source, gradient = make(trained), torch.logspace(-1, 1, 32).view(32, 1, 1).expand(32, 32, 2, 2)
+    source.apply((source.model.weight * gradient).sum())
+    state, target = through_a_file(source.state_dict()), make(resumed, bits)
+    entry = state["optimizer"]["state"][0]
+    if file == "without a record":
+        state["updater"]["placeholders"] = [[]]
+    else:
+        entry["momentum_buffer_8bit"] = entry["momentum_buffer_8bit"].contiguous(memory_format=file)
+    target.load_state_dict(state)
+    if (bits, trained) == (8, resumed):
+        assert_identical(target.optimizer.state_dict()["state"], source.optimizer.state_dict()["state"])
+    before = target.model.weight.detach().clone()
+    target.apply(target.model.weight.sum() * 0)
+    torch.testing.assert_close(before - target.model.weight, gradient / 2, rtol=0.2, atol=0)

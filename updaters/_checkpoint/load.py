@@ -1,24 +1,32 @@
 """A load that takes all of a state or none of it.
 
 It checks all that it can first. Then it loads other people's objects, which may still refuse, and can be taken back.
+It tries each conversion of a tensor and drops the result, since keeping them all would be a second copy of the state.
 Only then does it write to anything in place.
 """
 
+import ast
 import copy
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.checks import as_tuple, brief, check_count, check_flag
+from .._base.contexts import hold_signals
 from .._base.optimizers import State
 from .._base.snapshot import Snapshot
-from .._base.tensors import copy_like, is_dtensor
+from .._base.tensors import PLAIN, local
 from .._base.warnings import warn
 from .._post_step.schedulers import timm_schedulers
-from .._weights.eight_bit_state import has_more_digits
-from .damage import check_contents, check_values, count_states, warn_of_nonfinite_moments
-from .optimizer_state import OptimizerLoad
+from .._weights.batchnorm import STATISTICS
+from .._weights.eight_bit import has_eight_bits
+from .._weights.eight_bit_state import check_like, has_more_digits, with_memory_order
+from .damage import check_contents, check_order, check_values, count_states, read_orders, warn_of_odd_values
+from .optimizer_state import OptimizerLoad, copy_for
 from .parts import Parts
 from .placeholders import drop_placeholders
 
@@ -48,33 +56,37 @@ def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int 
             f"state does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
             "optimizer and the updater as in the run that saved it, and make changes after loading."
         ) from error
-    loading.commit(num_updates)
+    with hold_signals():
+        loading.commit(num_updates)
+    loading.give_warnings()
 
 
 class _Load:
     def __init__(self, parts: Parts, optimizers: Any, scaler: State | None, own: State | None, strict: bool) -> None:
         self._parts, self._parameters, self._scaler, self._own = parts, parts.parameters, scaler, own
-        self._saved = [_merge_twin_keys(dict(each)) for each in as_tuple(optimizers)]
+        self._saved = list(map(_optimizer_state, as_tuple(optimizers)))
         if len(self._saved) != len(parts.parameters.optimizers):
             raise ValueError(
                 f"it has {len(self._saved)} optimizer(s), and the updater has {len(parts.parameters.optimizers)}"
             )
         self._helpers: list[tuple[Any, State]] = []
         self._mismatches: list[str] = []
-        self._ema = self._moves_schedule = False
+        self._ema: State = {}
+        self._moves_schedule = False
         self._keeps_rates = False  # A torch scheduler that starts anew goes on from the rate that it finds.
         self._rates = [{key: x[key] for key in x.keys() & _RATES} for x in _groups(parts)]
         self._window = copy.copy(parts.accumulator.window)
         self._window.count = 0
         self._masters: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor] = {}
+        check_values({"optimizer": self._saved, "updater": own})
         if own is not None:
             self._check_own(own)
         if self._mismatches and strict:
             raise ValueError(f"{self._mismatches[0]}; strict=False loads what both have")
-        check_values({"optimizer": self._saved, "updater": own})
         if parts.scaler is not None and scaler:
             copy.copy(parts.scaler).load_state_dict(scaler)
+        self._follow_orders(read_orders(own))
         pairs = zip(parts.parameters.optimizers, self._saved, strict=True)
         self._loads = [OptimizerLoad(optimizer, saved, parts.parameters) for optimizer, saved in pairs]
         if own is not None:
@@ -91,20 +103,17 @@ class _Load:
         self._counts = int(own["num_updates"]), int(own["nonfinite_streak"])
         if len(own["parameters"]) != len(storages):
             raise ValueError(f"it has {len(own['parameters'])} parameters, and the optimizer has {len(storages)}")
-        for (_, shape), storage in zip(own["parameters"], storages, strict=True):
+        for (_, shape), storage, name in zip(own["parameters"], storages, parts.names(), strict=True):
             if tuple(shape) != (now := tuple(storage.optimizer_param.shape)):
-                self._parameters.name_storages(again=True)
-                raise ValueError(f"{storage.name} has shape {now}, and was saved with {tuple(shape)}")
+                raise ValueError(f"{name} has shape {now}, and was saved with {tuple(shape)}")
         for kind, helpers in parts.helpers.items():
             self._match(kind, helpers, own[kind])
-        self._ema = own["ema"] is not None and parts.ema is not None
         if (own["ema"] is None) != (parts.ema is None):
             self._mismatches.append(f"only the {'state' if parts.ema is None else 'updater'} has an ema")
-        elif self._ema and _shapes(own["ema"]) != _shapes(parts.ema.state_dict()):
-            self._ema = False
-            self._mismatches.append("its ema has other tensors than the updater's")
-        if not all(isinstance(each, Tensor) for each in own["running_stats"]):
-            raise ValueError("its running_stats are not tensors")
+        elif parts.ema is not None:
+            self._check_ema(own["ema"])
+        if not all(type(each) in PLAIN and not each.is_sparse for each in own["running_stats"]):
+            raise ValueError("its running_stats are not plain tensors")
         for saved, placeholders, count in zip(self._saved, own["placeholders"], own["state_counts"], strict=True):
             drop_placeholders(saved, placeholders)
             if count_states(saved) != count:
@@ -113,12 +122,36 @@ class _Load:
                     f"{count_states(saved)}; torch.distributed.checkpoint fills only what the receiving state has, "
                     "so make one update before loading"
                 )
-        self._masters = self._by_index(own["masters"])
+        self._masters = self._by_index("master weight", own.get("masters", {}), _try_copy)
         if own["window"] is not None:
             if parts.accumulator.reducer.ranks.many:
                 raise ValueError("it has an open window, which ranks cannot share; call flush() before saving")
-            self._gradients = self._by_index(own["window"]["gradients"])
+            self._gradients = self._by_index("gradient", own["window"].get("gradients", {}), copy_for)
             self._window.load_state_dict(own["window"])
+
+    def _check_ema(self, saved: State) -> None:
+        ema = self._parts.ema.state_dict()  # With its `_metadata`, without which some modules refuse to load.
+        if _shapes(saved) != _shapes(ema):
+            self._mismatches.append("its ema has other tensors than the updater's")
+            return
+        for key, tensor in ema.items():
+            if isinstance(tensor, Tensor):
+                check_like(f"{key} of its ema", saved[key], tensor)
+                _try_copy(saved[key], tensor)
+        ema.update(saved)
+        self._ema = ema
+
+    def _follow_orders(self, orders: State) -> None:
+        """Refuse parameters that are in another order, and give 8-bit state its order in memory."""
+        optimizers = self._parameters.optimizers
+        for at, (optimizer, saved) in enumerate(zip(optimizers, self._saved, strict=True)):
+            # torch's way to load in another order is a hook, which cannot reorder our part.
+            hooked = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None) and not has_eight_bits(optimizer)
+            if self._masters or self._gradients or (saved.get("state") and not hooked):
+                check_order(orders["names"], self._parts.names())
+                check_order(_names(saved.get("param_groups", [])), _names(optimizer.param_groups))
+            for index, entry in saved.get("state", {}).items() if orders["memory"] else ():
+                saved["state"][index] = with_memory_order(entry, orders["memory"].get(f"{at}/{index}"))
 
     def _match(self, kind: str, helpers: list[Any], entries: list[State]) -> None:
         """Pair schedulers or transforms with the saved ones of their class, in order."""
@@ -128,7 +161,8 @@ class _Load:
         left = list(entries)
         for helper in helpers:
             at = next((at for at, entry in enumerate(left) if entry["class"] == type(helper).__name__), None)
-            saved = None if at is None else _merge_twin_keys(copy.deepcopy(left.pop(at)["state"]))
+            entry = None if at is None else copy.deepcopy(left.pop(at))
+            saved = entry and _unflattened(entry, {"state": helper.state_dict()})["state"]
             if type(helper).__module__.startswith("timm.") or saved is None:
                 # As in timm's own script, its schedulers keep the settings that they were built with.
                 self._keeps_rates |= saved is None and kind == "schedulers" and not hasattr(helper, "step_update")
@@ -136,18 +170,18 @@ class _Load:
             else:
                 self._helpers.append((helper, saved))
 
-    def _by_index(self, values: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    def _by_index(self, kind: str, values: State, trial: Callable[[Tensor, Tensor], object]) -> dict[int, Tensor]:
         for index, value in values.items():
-            held = self._parameters.storages[int(index)].optimizer_param
-            if held.shape != value.shape or is_dtensor(held) != is_dtensor(value):
-                raise ValueError("a master weight or a gradient has another shape or sharding than its parameter")
+            param = self._parameters.storages[int(index)].optimizer_param
+            check_like(f"the {kind} of parameter {index}", value, param)
+            trial(value, param)
         return {int(index): value for index, value in values.items()}
 
     def load_what_may_refuse(self) -> None:
-        parameters = self._parameters
-        snapshot, masters = Snapshot(parameters.optimizers, values=False), len(parameters.masters)
-        before = [(helper, copy.deepcopy(helper.state_dict())) for helper, _ in self._helpers]
-        try:
+        parameters, ema = self._parameters, self._parts.ema
+        with ExitStack() as undo:
+            undo.callback(parameters.drop_masters, keep=len(parameters.masters))
+            undo.callback(Snapshot(parameters.optimizers, values=False).restore)
             # A layer that had been unfrozen may be frozen again in the new process.
             parameters.rebuild(
                 {
@@ -157,52 +191,61 @@ class _Load:
                 }
             )
             for helper, saved in self._helpers:
+                undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
                 helper.load_state_dict(saved)
+            if extra_state := {key: value for key, value in self._ema.items() if not isinstance(value, Tensor)}:
+                undo.callback(ema.load_state_dict, ema.state_dict())
+                (trial := ema.state_dict()).update(extra_state)
+                ema.load_state_dict(trial)
             dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
             exact = {
                 id(x.optimizer_param)
                 for x, dtype in zip(parameters.storages, dtypes, strict=False)
                 if str(x.optimizer_param.dtype) == dtype
             }
+            masters = {parameters.storages[index]: master for index, master in self._masters.items()}
             for each in self._loads:
-                each.begin(exact)
+                each.begin(exact, masters)
             parameters.check()  # The saved groups may have options that a storage cannot go with.
-        except BaseException:
-            for helper, saved in before:
-                helper.load_state_dict(saved)
-            snapshot.restore()
-            parameters.drop_masters(keep=masters)
-            raise
+            undo.pop_all()
 
     def commit(self, num_updates: int | None) -> None:
         parts, own, storages = self._parts, self._own, self._parameters.storages
         parts.accumulator.reset(self._window)
-        masters = {storages[index]: master for index, master in self._masters.items()}
         for each in self._loads:
-            each.finish(masters)
+            each.finish()
         for index, storage in enumerate(storages):
             if index in self._gradients:
-                storage.grad = copy_like(self._gradients[index], storage.optimizer_param, storage.gradient_dtype)
+                storage.grad = copy_for(self._gradients[index], storage.optimizer_param, storage.gradient_dtype)
             storage.load(self._entries.get(storage.param, {}), self._masters.get(index))
         for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
             group.update(rates)
         if parts.scaler is not None and self._scaler:
             parts.scaler.load_state_dict(self._scaler)
         parts.stats.load_state_dict(own["running_stats"] if own else [], open_window=self._window.count > 0)
-        if own and self._ema:
-            ema = parts.ema.state_dict()  # For its `_metadata`, without which some modules refuse to load.
-            ema.update(own["ema"])
-            parts.ema.load_state_dict(ema)
+        if self._ema:
+            parts.ema.load_state_dict(self._ema)
         post_step, monitor = parts.post_step, parts.post_step.monitor
         (post_step.num_updates, monitor.streak), monitor.stuck = self._counts if own else (0, 0), None
         if num_updates is not None or self._moves_schedule:
             post_step.set_count(post_step.num_updates if num_updates is None else int(num_updates))
+
+    def give_warnings(self) -> None:
+        parts, own = self._parts, self._own or {}
         if self._mismatches:
             new_ema = parts.ema is not None and not self._ema
             advice = " So load the model's weights into ema.module, unless it was built from them." if new_ema else ""
             parts_left_out = "; ".join(self._mismatches)
             warn(f"The state was loaded in part: {parts_left_out}. {_REST}{advice}")
-        warn_of_nonfinite_moments(self._saved)
+        # Other buffers may hold inf by design, as may the gradients and the loss of an open window.
+        weights = dict(parts.ema.named_parameters()) if self._ema else {}
+        others = {
+            "masters": self._masters,
+            "ema": {key: value for key, value in self._ema.items() if key in weights or key.endswith(STATISTICS)},
+            "window": {key: (own.get("window") or {}).get(key) for key in ("scale", "peak", "shares")},
+            "running_stats": own.get("running_stats"),
+        }
+        warn_of_odd_values(self._saved, others)
 
 
 def _groups(parts: Parts) -> list[State]:
@@ -230,15 +273,45 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, object]:
     return {key: getattr(value, "shape", None) for key, value in state.items()}
 
 
-def _merge_twin_keys(state: Any) -> Any:
-    """torch.distributed.checkpoint puts the Python values that belong under the key 3 under "3"."""
+def _names(groups: list[State]) -> list[str]:
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
+def _try_copy(value: Tensor, target: Tensor) -> None:
+    """Raise what `target.copy_(value)` would."""
+    if type(local(target)) in PLAIN:
+        torch.empty_like(target).copy_(value)
+
+
+def _optimizer_state(saved: Mapping[str, Any]) -> State:
+    indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
+    restored = _unflattened(dict(saved), {"state": dict.fromkeys(indices)})
+    return {"state": {}, **restored} if indices else restored
+
+
+def _unflattened(state: Any, like: Any) -> Any:
+    """A copy of `state` without the traces of torch.distributed.checkpoint. `like` shows how it was built.
+
+    That makes strings of all keys, and leaves out empty dicts. Where it loads in place, the Python values that belong
+    under the key 3 end up beside it, under "3".
+    """
+    if type(state) is list:
+        likes = like if isinstance(like, list) and len(like) == len(state) else [None] * len(state)
+        return list(map(_unflattened, state, likes))
     if not isinstance(state, dict):
         return state
-    merged = copy.copy(state)
+    like = like if isinstance(like, dict) else {}
+    keys = {str(key): key for key in (*like, *state) if not isinstance(key, str)}
+    restored: dict[Any, Any] = copy.copy(like if isinstance(like, Counter) else state)
+    restored.clear()
     for key, value in state.items():
-        if isinstance(key, int) and str(key) in state:
-            twin = merged.pop(str(key))
-            merged[key] = {**value, **twin} if isinstance(value, dict) else twin
-        elif key in merged:
-            merged[key] = _merge_twin_keys(value)
-    return merged
+        if isinstance(like, Counter) and isinstance(key, str) and key not in like:  # The milestones may have changed.
+            with suppress(ValueError, SyntaxError):
+                key = ast.literal_eval(key)
+        key = keys.get(key, key)
+        value = _unflattened(value, like.get(key))
+        restored[key] = {**restored[key], **value} if isinstance(restored.get(key), dict) else value
+    for key, value in like.items():
+        if isinstance(value, dict) and not value:
+            restored.setdefault(key, copy.copy(value))
+    return restored

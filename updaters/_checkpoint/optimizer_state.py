@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from .._base.optimizers import State
+from .._base.optimizers import State, is_torchs_own
 from .._base.snapshot import reachable
-from .._base.tensors import copy_like, is_dtensor, local, map_tensors
-from .._kernels.job import BLOCK, same_order
+from .._base.tensors import HALF, copy_like, is_dtensor, local, map_tensors
+from .._kernels.job import same_order
 from .._rules import RULES, rule_of
-from .._weights.eight_bit_state import has_moment
+from .._weights.eight_bit_state import check_like, check_saved, memory_order
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .damage import MOMENTS
@@ -24,7 +24,7 @@ _KERNEL_FLAGS = ("fused", "foreach", "capturable")
 
 
 class OptimizerLoad:
-    """`begin` may raise, and a `Snapshot` can take it back. `finish` cannot fail."""
+    """`begin` may raise, and a `Snapshot` can take it back. `finish` only repeats what `begin` has tried."""
 
     def __init__(self, optimizer: Optimizer, saved: State, parameters: Parameters) -> None:
         self._optimizer, self._saved, self._parameters = optimizer, saved, parameters
@@ -34,7 +34,8 @@ class OptimizerLoad:
             and not optimizer._optimizer_load_state_dict_pre_hooks
             and not optimizer._optimizer_load_state_dict_post_hooks
         )
-        self._live = {id(each) for each in reachable(getattr(optimizer, "state", None))}
+        self._needs_no_copy = {id(each) for each in reachable(getattr(optimizer, "state", None))}
+        self._needs_no_copy |= {id(each) for each in reachable(saved) if isinstance(each, Tensor) and claim(each)}
         self.entries: list[tuple[Tensor, State]] = []
         """Each of the optimizer's tensors, with its saved state."""
         if "param_groups" not in saved:  # A wrapper with a layout of its own.
@@ -47,9 +48,9 @@ class OptimizerLoad:
                 self.entries.append((tensor, saved["state"].get(index) or {}))
                 self._check(index, tensor, self.entries[-1][1])
 
-    def begin(self, exact: set[int]) -> None:
-        """Tensors whose `id` is in `exact` get their state in its saved dtypes."""
-        optimizer, self._exact = self._optimizer, exact
+    def begin(self, exact: set[int], masters: Mapping[Storage, Tensor]) -> None:
+        """Tensors whose `id` is in `exact` had their present dtype in the saved run. `masters` are the saved ones."""
+        optimizer, self._exact, self._masters = self._optimizer, exact, masters
         if "param_groups" not in self._saved:
             optimizer.load_state_dict(map_tensors(self._own, self._saved))
             return
@@ -59,7 +60,7 @@ class OptimizerLoad:
         if not self._by_tensor:
             held = dict(zip(indices, self._held(), strict=True))
             for index, entry in self._saved["state"].items():
-                converted = rule_of(optimizer) and self._converted(entry, held[index][1], held[index][0], {})
+                converted = rule_of(optimizer) and self._converted(entry, held[index][1], held[index][0])
                 saved["state"][index] = converted or map_tensors(self._own, entry)
         for group, current in zip(saved["param_groups"], live, strict=True):
             group.update({flag: current[flag] for flag in _KERNEL_FLAGS if flag in current})
@@ -71,28 +72,36 @@ class OptimizerLoad:
             if lacking := sorted(required & current.keys() - group.keys()):
                 raise ValueError(f"it lacks {', '.join(lacking)}, so it is not from a {type(optimizer).__name__}")
             group.update({key: value for key, value in current.items() if key not in group})
-        for (group, tensor), source, (_, entry) in zip(self._held(), sources, self.entries, strict=True):
+        for (group, tensor), index, source, (_, entry) in zip(
+            self._held(), indices, sources, self.entries, strict=True
+        ):
+            if rule := rule_of(optimizer):
+                try:
+                    check_saved(entry, tensor, rule.moments(group), rule.counts_steps and self._by_tensor)
+                except ValueError as error:
+                    raise ValueError(f"in the state of parameter {index}, {error}") from None
             if self._by_tensor:
-                self._check_complete(group, entry)
+                self._new_entry(entry, tensor, group)  # The result is dropped, since the old state is still alive.
             for state in filter(None, (holder.state.get(tensor) for holder in holders)):
-                _undo_casts(state, source, tensor, group, id(tensor) in exact)
+                self._undo_casts(state, source, tensor, group)
 
-    def finish(self, masters: Mapping[Storage, Tensor]) -> None:
-        """`masters` are the saved ones."""
-        if not self._by_tensor:
-            return
-        for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
-            state = self._converted(entry, tensor, group, masters)
-            if state is None:
-                state = {key: self._placed(key, value, tensor, group) for key, value in entry.items()}
-                if not RULES[type(self._optimizer)].counts_steps:
-                    state.pop("step", None)  # 8-bit state counts the steps of every rule.
-            if state:
-                self._optimizer.state[tensor] = state
+    def finish(self) -> None:
+        if self._by_tensor:
+            for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
+                if state := self._new_entry(entry, tensor, group):
+                    self._optimizer.state[tensor] = state
 
-    def _converted(self, entry: State, tensor: Tensor, group: State, masters: Mapping[Storage, Tensor]) -> State | None:
+    def _new_entry(self, entry: State, tensor: Tensor, group: State) -> State:
+        state = self._converted(entry, tensor, group)
+        if state is None:
+            state = {key: self._placed(key, value, tensor, group) for key, value in entry.items()}
+            if not RULES[type(self._optimizer)].counts_steps:
+                state.pop("step", None)  # 8-bit state counts the steps of every rule.
+        return state
+
+    def _converted(self, entry: State, tensor: Tensor, group: State) -> State | None:
         storage = self._parameters.by_id[id(tensor)]
-        return storage.convert(entry, masters.get(storage), RULES[type(self._optimizer)], group)
+        return storage.convert(entry, self._masters.get(storage), RULES[type(self._optimizer)], group)
 
     def _held(self) -> list[tuple[State, Tensor]]:
         return [(group, tensor) for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -100,33 +109,15 @@ class OptimizerLoad:
     def _check(self, index: int, tensor: Tensor, entry: State) -> None:
         if not type(self._optimizer).__module__.startswith(("torch.", "timm.")):
             return
-        if rule_of(self._optimizer) and torch.as_tensor(entry.get("step", 0)).numel() != 1:
+        rule = rule_of(self._optimizer)
+        if rule and torch.as_tensor(entry.get("step", 0)).numel() != 1:
             raise ValueError(f"step of parameter {index} is not one number")
-        for key, value in entry.items():
-            if key.endswith("_8bit") and not rule_of(self._optimizer):
-                raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")
-            if key.removesuffix("_8bit") not in (*MOMENTS, "master", "extra_bits") or not isinstance(value, Tensor):
-                continue
-            if not value.ndim and not rule_of(self._optimizer):  # NovoGrad has one second moment for a whole tensor.
-                continue
-            if value.shape != tensor.shape:
-                shapes = f"{tuple(value.shape)}, and the parameter has {tuple(tensor.shape)}"
-                raise ValueError(f"{key} of parameter {index} has shape {shapes}")
-            if is_dtensor(value) != is_dtensor(tensor):
-                raise ValueError(
-                    f"only one of parameter {index} and its {key} is sharded; torch.distributed.checkpoint "
-                    "converts between the two"
-                )
-            scale_key = key.replace("_8bit", "_scale")
-            if scale_key != key and local(entry[scale_key]).numel() != -(-local(value).numel() // BLOCK):
-                raise ValueError(f"{scale_key} of parameter {index} has the wrong length")
-
-    def _check_complete(self, group: State, entry: State) -> None:
-        rule = RULES[type(self._optimizer)]
-        if rule.counts_steps and entry.keys() - {"master", "extra_bits", "step"}:
-            for key in ("step", *rule.moments(group)):
-                if not has_moment(entry, key):
-                    raise ValueError(f"the state of a parameter lacks {key}")
+        if not rule and memory_order(entry) is not None:
+            raise ValueError(f"it has 8-bit state, which {type(self._optimizer).__name__} cannot take")
+        for key in MOMENTS:
+            # NovoGrad has one second moment for a whole tensor.
+            if (value := entry.get(key)) is not None and (rule is not None or getattr(value, "ndim", 0) > 0):
+                check_like(f"{key} of parameter {index}", value, tensor)
 
     def _placed(self, key: str, value: Any, tensor: Tensor, group: State) -> Any:
         if key == "step":
@@ -134,28 +125,40 @@ class OptimizerLoad:
             return torch.as_tensor(value).to(device, torch.float32, copy=True)
         if not isinstance(value, Tensor) or value.shape != tensor.shape:
             return map_tensors(lambda each: each.to(tensor.device, copy=True), value)
-        dtype = value.dtype if id(tensor) in self._exact else tensor.dtype
+        dtype = value.dtype if self._keeps_dtype(key, value, tensor) else tensor.dtype
         alike = value.layout is torch.strided and (value.device, value.dtype) == (tensor.device, dtype)
-        if alike and same_order(value, tensor) and (id(value) in self._live or claim(value)):
+        if alike and same_order(value, tensor) and id(value) in self._needs_no_copy:
             return value
-        return copy_like(value, tensor, dtype)  # The kernels need the parameter's layout.
+        return copy_for(value, tensor, dtype)
+
+    def _keeps_dtype(self, key: str, value: object, tensor: Tensor) -> bool:
+        """Many optimizers choose the dtypes of their state. torch's own need the parameter's, unless that is half."""
+        is_moment = isinstance(value, Tensor) and value.is_floating_point() and (value.ndim > 0 or key in MOMENTS)
+        must_match = is_moment and tensor.dtype not in HALF and is_torchs_own(self._optimizer)
+        return id(tensor) in self._exact and not must_match
+
+    def _undo_casts(self, state: State, source: State, tensor: Tensor, group: State) -> None:
+        """torch has cast all state to the parameter's dtype and device, whatever it was before."""
+        for key in source.keys() & state.keys() - {"step"}:
+            if key == "mu_product" and not group.get("capturable"):  # NAdam reads it on the host.
+                state[key] = source[key].cpu()
+            elif self._keeps_dtype(key, source[key], tensor) and _dtypes(state[key]) != _dtypes(source[key]):
+                state[key] = map_tensors(lambda each: each.to(tensor.device), source[key])
 
     def _own(self, tensor: Tensor) -> Tensor:
         """torch would share memory with the caller's copy."""
-        if id(tensor) in self._live or claim(tensor):
+        if id(tensor) in self._needs_no_copy:
             return tensor
         if is_traceable_wrapper_subclass(tensor) and not is_dtensor(tensor):  # It may have no `clone` of its own.
             return transform_subclass(tensor, lambda _, inner: inner.clone())
         return tensor.clone()
 
 
-def _undo_casts(state: State, source: State, tensor: Tensor, group: State, exact: bool) -> None:
-    """torch has cast all state to the parameter's dtype and device, whatever it was before."""
-    for key in source.keys() & state.keys():
-        if key == "mu_product" and not group.get("capturable"):  # NAdam reads it on the host.
-            state[key] = source[key].cpu()
-        elif exact and key != "step" and _dtypes(state[key]) != _dtypes(source[key]):
-            state[key] = map_tensors(lambda each: each.to(tensor.device), source[key])
+def copy_for(value: Tensor, param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in the parameter's layout, which the kernels need. A subclass with its own operators has no such one."""
+    if type(local(param)).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return copy_like(value, param, dtype)
+    return value.to(param.device, dtype or param.dtype, copy=True)
 
 
 def _dtypes(value: object) -> list[torch.dtype]:

@@ -29,3 +29,8 @@ class Parts:
             "schedulers": [each for each in as_tuple(self.schedulers) if hasattr(each, "state_dict")],
             "transforms": [each for each in self.transforms if hasattr(each, "state_dict")],
         }
+
+    def names(self) -> list[str]:
+        """The model's name for the parameter at each index."""
+        self.parameters.name_storages(again=True)
+        return [storage.name for storage in self.parameters.storages]

@@ -5,7 +5,7 @@ import copy
 from .._base.optimizers import State
 from .._base.tensors import copy_like, is_dtensor
 from .._base.warnings import warn
-from .damage import count_states, write_contents
+from .damage import count_states, write_records
 from .parts import Parts
 from .placeholders import add_placeholders
 
@@ -32,7 +32,7 @@ def save(parts: Parts, several: bool) -> State:
     own.update(parameters.format)
     for kind, helpers in parts.helpers.items():
         own[kind] = [{"class": type(each).__name__, "state": copy.deepcopy(each.state_dict())} for each in helpers]
-    write_contents(own, optimizers)
+    write_records(own, optimizers, parts.names())
     for optimizer, saved, placeholders in zip(parameters.optimizers, optimizers, own["placeholders"], strict=True):
         if "state" in saved:  # torch hands out the optimizer's own entries, which a later step would change.
             saved["state"] = {key: copy.copy(entry) for key, entry in saved["state"].items()}

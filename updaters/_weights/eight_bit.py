@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from .._base.optimizers import State, optimizer_params
 from .._base.tensors import HALF, local, merged
 from .._kernels.job import DTYPES, Job
-from .._rules import KNOWN_OPTIMIZERS, Rule, rule_of
-from .eight_bit_state import has_moment, join_weight, stored_keys, subtract_weight, to_eight_bit
+from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
+from .eight_bit_state import drop_replaced_codes, has_moment, join_weight, stored_keys, subtract_weight, to_eight_bit
 from .storage import Storage
 
 _FLOAT16_GRADIENTS = (
@@ -65,6 +65,7 @@ class EightBitStorage(Storage):
         for optimizer in {storage.optimizer for storage in storages}:
             if not has_eight_bits(optimizer):
                 optimizer.register_step_pre_hook(refuse_step)
+                optimizer.register_state_dict_pre_hook(_encode_assigned)
                 optimizer.register_load_state_dict_pre_hook(_refuse_load)
 
     def read(self) -> Tensor:
@@ -94,20 +95,17 @@ class EightBitStorage(Storage):
 
     def prepare_state(self, rule: Rule, group: State) -> State | None:
         """No other step can read this state, so it is converted until the kernels can."""
-        state, keys, moments, weight = (
-            self._state(),
-            self.state_keys(rule, group),
-            rule.moments(group),
-            local(self.param),
-        )
-        if state.keys() >= keys.keys():
-            tensors: State = {field: local(state[key]) for key, field in keys.items()}
+        state, moments, weight = self._state(), rule.moments(group), local(self.param)
+        drop_replaced_codes(state)
+        tensors: State = {field: state.get(key) for key, field in self.state_keys(rule, group).items()}
+        if all(isinstance(each, Tensor) for each in tensors.values()):
+            tensors = {field: local(each) for field, each in tensors.items()}
             if Job(rule.settings(group), weight, weight, **tensors).fits():
                 return None
         converted = to_eight_bit(state, self.param, moments)
         if not state or not all(has_moment(state, key) for key in moments):
             return converted
-        self.optimizer.state[self.param] = converted  # At once, so that no second copy of all the state builds up.
+        _replace(state, converted)  # At once, so that no second copy of all the state builds up.
         return None
 
     def convert(self, state: State, master: Tensor | None, rule: Rule, group: State) -> State:
@@ -128,6 +126,21 @@ def refuse_step(optimizer: Optimizer, *_: object) -> None:
         f"This {type(optimizer).__name__} keeps 8-bit state, which its own step() cannot read. Call "
         "updater.apply(loss), or load the updater's state into one with state_bits=32."
     )
+
+
+def _encode_assigned(optimizer: Optimizer) -> None:
+    """A checkpoint holds a moment that was assigned since the last update in the same form as any other."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if drop_replaced_codes(state := optimizer.state.get(param, {})):
+                moments = [key for key in RULES[type(optimizer)].moments(group) if has_moment(state, key)]
+                _replace(state, to_eight_bit(state, param, moments))
+
+
+def _replace(state: State, new: State) -> None:
+    """The user may hold on to the entry, and assign to it again."""
+    state.clear()
+    state.update(new)
 
 
 def _refuse_load(optimizer: Optimizer, state: State) -> None:

@@ -4,7 +4,7 @@ A moment such as `exp_avg` becomes `exp_avg_8bit` and `exp_avg_scale`. A half we
 a master. A small tensor keeps its moments and its `master` in float32.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ SMALL = 4096
 _CODES = {"momentum_buffer": torch.int8, "exp_avg": torch.int8, "exp_avg_sq": torch.uint8}
 # A conversion works in pieces of this length, which bounds the memory of its temporaries.
 _PIECE = 2**17
+# While an entry is being loaded, this key has the memory order in which its blocks were formed.
+_ORDER = "memory_order"
+_STORED = (*_CODES, "extra_bits", "master", _ORDER)
 
 
 def stored_keys(weight: Tensor, moments: Mapping[str, str]) -> dict[str, str]:
@@ -36,6 +39,52 @@ def has_moment(state: Mapping[str, Any], key: str) -> bool:
     return state.get(key) is not None or f"{key}_8bit" in state
 
 
+def moment_of(key: str) -> str:
+    """The name under which torch keeps what this key holds, or holds a part of."""
+    return key.removesuffix("_8bit").removesuffix("_scale")
+
+
+def drop_replaced_codes(state: State) -> bool:
+    """A moment that the user has assigned under torch's name replaces its codes. Says whether there was one."""
+    replaced = state.keys() & {key + part for key in _CODES if key in state for part in ("_8bit", "_scale")}
+    for key in replaced:
+        del state[key]
+    return bool(replaced)
+
+
+def memory_order(state: Mapping[str, Any]) -> list[int] | None:
+    """The dimensions of an entry's codes from the outermost to the innermost, or None if it has no codes."""
+    codes = next((state[key] for key in map("{}_8bit".format, _CODES) if key in state), None)
+    return None if codes is None else sorted(range(codes.ndim), key=codes.stride, reverse=True)
+
+
+def with_memory_order(state: State, order: Sequence[int] | None) -> State:
+    """A saved entry with its `memory_order`, which many file formats do not keep."""
+    return state if order is None or memory_order(state) is None else {**state, _ORDER: order}
+
+
+def check_saved(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str], counts_steps: bool) -> None:
+    """Refuse an entry in either form that lacks a part, or whose parts do not fit the weight."""
+    if counts_steps and state.keys() - {"master", "extra_bits", "step"}:
+        for key in ("step", *moments):
+            if not has_moment(state, key):
+                raise ValueError(f"it lacks {key}")
+    for key in state.keys() & {"master", "extra_bits", *map("{}_8bit".format, _CODES)}:
+        check_like(key, state[key], weight)
+        scales = key.replace("_8bit", "_scale")
+        if scales != key and local(state[scales]).numel() != -(-local(state[key]).numel() // BLOCK):
+            raise ValueError(f"{scales} has the wrong length")
+
+
+def check_like(name: str, value: object, like: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} is a {type(value).__name__}, and not a tensor")
+    if value.shape != like.shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, and needs {tuple(like.shape)}")
+    if is_dtensor(value) != is_dtensor(like):
+        raise ValueError(f"{name} is sharded on one side only, which torch.distributed.checkpoint can convert")
+
+
 def has_more_digits(state: Mapping[str, Any]) -> bool:
     """Whether an entry in 8-bit form holds more of a half weight than the model does."""
     return "step" in state and ("extra_bits" in state or "master" in state)
@@ -50,10 +99,10 @@ def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str
     """A new entry for `weight` in 8-bit form, from one in either form, or from nothing."""
     if not is_dense(local(weight.detach())):
         raise ValueError("state_bits=8 needs weights that are dense in memory. Call .contiguous() on this one.")
-    entry: State = {key: value for key, value in state.items() if not key.startswith((*_CODES, "extra_bits", "master"))}
+    entry: State = {key: value for key, value in state.items() if not key.startswith(_STORED)}
     entry["step"] = torch.as_tensor(state.get("step", 0)).to(local(weight).device, torch.float32, copy=True)
     for key in moments:
-        codes = state.get(f"{key}_8bit")
+        codes = _codes(state, key)
         if not _has_blocks(weight):
             entry[key] = _moment(state, key, weight, new=True)
         elif codes is not None and same_order(local(codes), local(weight)):
@@ -73,7 +122,7 @@ def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str
 
 def from_eight_bit(state: Mapping[str, Any], weight: Tensor, counts_steps: bool) -> State:
     """A new entry in torch's own form, without the master or the extra bits."""
-    wide = {key: value for key, value in state.items() if not key.startswith((*_CODES, "extra_bits", "master", "step"))}
+    wide = {key: value for key, value in state.items() if not key.startswith((*_STORED, "step"))}
     if counts_steps and "step" in state:
         wide["step"] = state["step"].to("cpu", copy=True)
     for key in _CODES:
@@ -123,9 +172,17 @@ def _new_scales(weight: Tensor) -> Tensor:
     return wrapped.to(part.device)  # Under FSDP2's CPU offload, the mesh is on another device.
 
 
+def _codes(state: Mapping[str, Any], key: str) -> Tensor | None:
+    """They lie in memory as their scales assume. Without a record of that order, their strides decide."""
+    codes, order = state.get(f"{key}_8bit"), state.get(_ORDER)
+    if codes is None or order is None:
+        return codes
+    return codes.permute(order).contiguous().permute([order.index(dim) for dim in range(codes.ndim)])
+
+
 def _moment(state: Mapping[str, Any], key: str, weight: Tensor, new: bool) -> Tensor:
     """A moment in float32 and in the weight's layout. Unless it must be `new`, it may be the saved tensor."""
-    codes, saved = state.get(f"{key}_8bit"), state.get(key)
+    codes, saved = _codes(state, key), state.get(key)
     if codes is not None:
         codes = codes.to(weight.device, _CODES[key])
         saved, new = torch.empty_like(codes, dtype=torch.float32), False
