@@ -288,3 +288,17 @@ def test_tensorboard_reads_back_what_was_logged(tmp_path):
     for name, steps in (("loss", range(5)), ("lr", range(5)), ("update_ratio/2.weight", range(0, 5, 2))):
         expected = {step: results[step].metrics()[name] for step in steps}
         assert {event.step: event.value for event in file.Scalars(name)} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("bad", [False, True], ids=["real", "skipped"])
+def test_the_figures_of_a_weight_that_is_a_tensor_subclass(bad):
+    training = pytest.importorskip("torchao.prototype.quantized_training")
+    model = torch.nn.Linear(32, 8, bias=False)
+    pytest.importorskip("torchao.quantization").quantize_(model, training.int8_weight_only_quantized_training())
+    updater = Updater(model, torch.optim.SGD(model.parameters(), lr=0.01), watch_every=1)
+    before = model.weight.dequantize().detach()
+    figures = updater.apply(model(torch.ones(1, 32)).sum() * (math.nan if bad else 1)).metrics()
+    change = (model.weight.dequantize() - before).norm().item()
+    assert (change == 0) == bad
+    assert figures["weight_norm/weight"] == pytest.approx(before.norm().item())
+    assert figures["update_ratio/weight"] == pytest.approx(change / before.norm().item())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.scalars import Scalar, as_tensor, times, wide_dtype
-from .._base.tensors import is_dtensor, local, shard_count
+from .._base.tensors import PLAIN, is_dtensor, local, shard_count
 from .._gradients.scaled import ScaledGradients
 from .._ranks.ranks import Ranks
 from .._step.stepper import Stepper
@@ -35,7 +35,7 @@ class Watch:
     def parts(self, stepper: Stepper) -> Iterator[list[Storage]]:
         """The storages to step next. Their old weights are kept meanwhile, so they come a few at a time if they can."""
         for storages in _portions(stepper.storages) if stepper.can_split else [stepper.storages]:
-            copies = {storage: storage.read_copy() for storage in storages if storage in self._watched}
+            copies = {storage: _plain(storage.read_copy()) for storage in storages if storage in self._watched}
             self._weight_norms = self._norms(copies) | self._weight_norms
             yield storages
             self._measure_changes(copies)
@@ -45,7 +45,7 @@ class Watch:
         """The `names` and `figures` of a result's `Details`."""
         for storage in self._watched:
             if storage not in self._weight_norms:  # The update was skipped.
-                self._weight_norms |= self._norms({storage: local(storage.read())})
+                self._weight_norms |= self._norms({storage: _plain(local(storage.read()))})
         # Each storage gets a column, so that all ranks gather tables of one shape, whichever gradients they have.
         storages, zero = self._parameters.in_model_order(), self._on_device(0.0)
         rows = self._gradient_norms, self._weight_norms, self._change_norms
@@ -59,7 +59,10 @@ class Watch:
     def _measure_changes(self, copies: ByStorage) -> None:
         """Turn copies of the old weights into their differences from the new ones, and take those norms."""
         for storage, copy in copies.items():
-            storage.subtract_from(copy)
+            if type(local(storage.optimizer_param)) in PLAIN:
+                storage.subtract_from(copy)
+            else:
+                copy.sub_(_plain(local(storage.read())))
             if self._parameters.repeated:  # A second optimizer may step the same tensor.
                 self._earlier_changes[storage] = copy.add_(self._earlier_changes.get(storage, 0))
         self._change_norms |= self._norms(copies)
@@ -83,6 +86,15 @@ class Watch:
 
     def _on_device(self, value: Scalar) -> Tensor:
         return as_tensor(value, self._backend.device, wide_dtype(self._backend.device))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A tensor subclass, such as a quantised weight, has few operators. Copying its values out is one of them."""
+    if type(tensor) in PLAIN:
+        return tensor
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    values.copy_(tensor)
+    return values
 
 
 def _portions(storages: list[Storage]) -> Iterator[list[Storage]]:
