@@ -121,7 +121,9 @@ def on_ranks_count(style, weighted, dtype, compiled, expected):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             train(updater, dist.get_rank(), weighted, style, calls=calls)
         names = [event.name for event in profile.events()]
-        counts.append((len(hooked), names.count("c10d::allreduce_") - len(hooked), names.count("c10d::allgather_")))
+        counts.append(
+            (len(hooked), names.count("c10d::allreduce_") - len(hooked), names.count("c10d::_allgather_base_"))
+        )
     assert counts[1:] == expected
 
 

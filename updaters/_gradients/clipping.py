@@ -108,9 +108,8 @@ def _unit_norms(tensor: Tensor, order: float) -> Tensor:
         if not placement.is_replicate() and (placement.dim != 0 or part.ndim == 1) and len(norms):  # type: ignore[attr-defined]
             mesh = tensor.device_mesh  # type: ignore[attr-defined]  # These units are split among the ranks.
             mine = norms.to(mesh.device_type)
-            parts = [torch.empty_like(mine) for _ in range(mesh.size(index))]
-            torch.distributed.all_gather(parts, mine, group=mesh.get_group(index))
-            norms = _row_norms(torch.cat(parts, 1), order).to(part.device)
+            gathered = Ranks([mesh.get_group(index)], mine.device).gather(mine.flatten())
+            norms = _row_norms(gathered.T, order).to(part.device)
     return norms.reshape([len(norms)] + [1] * (part.ndim - 1) if part.ndim else [])
 
 

@@ -1,16 +1,22 @@
 """Noticing that the optimizer does not train what the user thinks it does."""
 
 import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
 from .._base.checks import some_of
 from .._base.warnings import Warner
 from .._gradients.scaled import ScaledGradients
+from .._gradients.update import Update
+from .._ranks.ranks import Ranks, collective_count
+from .._step.stepper import Stepper
 from .._weights.parameters import Parameters
 from .watch import Watch
 
 _SAVES_MEMORY = re.compile(r"\dbit|fp8|kahan|bitsandbytes", re.IGNORECASE)
+_NOTHING = nullcontext()
 
 
 class Inspector:
@@ -19,6 +25,7 @@ class Inspector:
         # Strong references, because torch cannot swap a tensor that has a weak one.
         self._known: list[Tensor] = list(parameters.model.parameters())
         self._windows = 0
+        self._stepped = False
 
     def check_masters(self) -> None:
         """For an updater that was not told whether to keep masters."""
@@ -51,6 +58,24 @@ class Inspector:
             self.check_model()
         self._windows += 1
         return watch
+
+    def around_step(self, update: Update, steppers: list[Stepper], ranks: Ranks) -> AbstractContextManager[None]:
+        """Notice, in the first step that runs, an optimizer that talks to ranks of which the updater knows nothing."""
+        return _NOTHING if self._stepped else self._counting_collectives(update, steppers, ranks)
+
+    @contextmanager
+    def _counting_collectives(self, update: Update, steppers: list[Stepper], ranks: Ranks) -> Iterator[None]:
+        # Without a norm, nothing is skipped or clipped.
+        before = collective_count() if update.norm is not None and ranks.has_unseen_ranks() else None
+        yield
+        self._stepped = any(each.moved for each in steppers)
+        if before is not None and collective_count() > before:
+            self._warner.once(
+                "ranks disagree",
+                "The optimizer's step communicates with other ranks, but the model is not wrapped, so each rank clips "
+                "and skips on its own. If one rank alone skips, the ranks mix different updates and then hang. Pass a "
+                "DDP or FSDP2 model, or use skip_nonfinite=False with no clip, scaler or transform.",
+            )
 
     def check_model(self) -> None:
         """FSDP2 must have resharded."""

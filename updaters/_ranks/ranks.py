@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -39,9 +40,9 @@ class Ranks:
         """Every rank's row, stacked."""
         rows = row.unsqueeze(0)
         for group in self._groups:
-            parts = rows.new_empty(dist.get_world_size(group), *rows.shape)
-            dist.all_gather(list(parts.unbind()), rows, group=group)
-            rows = parts.flatten(0, 1)
+            mine, rows = rows, rows.new_empty(dist.get_world_size(group) * len(rows), *row.shape)
+            # Into a list, NCCL would make a copy for each rank. The second name is that of older versions of torch.
+            (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(rows, mine, group=group)
         return rows
 
     def largest(self, value: Scalar) -> Scalar:
@@ -72,6 +73,15 @@ class Ranks:
 
     def _gather_scalars(self, values: Sequence[Scalar]) -> Tensor:
         return self.gather(torch.stack([as_tensor(each, self._device, wide_dtype(self._device)) for each in values]))
+
+
+def collective_count() -> int:
+    """How many collectives this process has started with other ranks. To ask is no collective."""
+    count = 0
+    for group in dist.distributed_c10d._world.pg_map:
+        with suppress(RuntimeError):  # gloo and NCCL count them, but not every backend does.
+            count += group._get_sequence_number_for_group() if group.size() > 1 else 0  # type: ignore[attr-defined]
+    return count
 
 
 def mesh_groups(tensors: Sequence[Tensor], groups: Sequence["dist.ProcessGroup"]) -> list["dist.ProcessGroup"]:
