@@ -3,14 +3,16 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
+from typing import ClassVar
 
 KEPT_INCIDENTS = 20
 
 _MEANINGS = {
-    "loss": "The loss was not finite. Check that call's batch, then the forward pass and the learning rate.",
+    "loss": "The loss was not finite. Check that call's batch, then the forward pass and the learning rate.\n"
+    "  A masked mean of no tokens is NaN even with weight=0, so divide by mask.sum().clamp(min=1).",
     "gradient": "The loss was finite, and a gradient was not. Look at the named parameter's layer and at what\n"
     "  follows it in the forward pass. With a loss scaler, a few such overflows are normal.",
-    "veto": "A transform vetoed the update.",
+    "veto": "A transform vetoed the update. One that did so on another rank alone is not named.",
     "empty": "Every micro-batch of the window had a weight of 0.",
 }
 
@@ -25,6 +27,8 @@ class Incident:
     """Counting from 0 on this rank: the first call whose loss was not finite, or else the window's last."""
     parameter: str | None
     """For "gradient", the affected parameter nearest the loss."""
+    transform: ClassVar[str | None] = None  # Set on the instance. It is no field, because programs unpack those.
+    """For "veto", the name of the first transform that vetoed on this rank."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,10 @@ class Report:
             return totals
         calls = defaultdict(list)
         for each in self.incidents:
-            calls[each.cause, each.parameter or "-"].append(each.call)
+            calls[each.cause, each.parameter or each.transform or "-"].append(each.call)
         heading = "calls" if len(self.incidents) < KEPT_INCIDENTS else f"calls (of the last {KEPT_INCIDENTS} incidents)"
-        rows = [("cause", "parameter", heading), *((*key, _as_ranges(each)) for key, each in calls.items())]
+        source = "parameter or transform" if any(each.transform for each in self.incidents) else "parameter"
+        rows = [("cause", source, heading), *((*key, _as_ranges(each)) for key, each in calls.items())]
         width = max(len(parameter) for _, parameter, _ in rows)
         table = [f"{cause:<8}  {parameter:<{width}}  {where}" for cause, parameter, where in rows]
         advice = [f"{cause}: {_MEANINGS[cause]}" for cause in dict.fromkeys(cause for cause, _ in calls)]

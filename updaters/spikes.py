@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ._base.checks import check_count, check_number
-from ._base.scalars import finite
+from ._base.scalars import Flag, Scalar, as_tensor, finite, read
 from .transforms import Gradients
+
+MAX_VETOES = 10
 
 
 @dataclass(eq=False)
@@ -17,7 +19,8 @@ class SkipSpikes:
     """Vetoes an update whose gradient norm is far above the recent ones. It never waits for the device.
 
     "Recent" is a running geometric mean. A spike enters it as `factor` times the mean, so one spike moves
-    it little, and a norm that stays high is accepted after about `memory` updates for each such factor.
+    it little. Ten spikes in a row mean that the weights are at fault and not the batches. Only updates can mend
+    those, so the warm-up then starts again at the new level, and the updater warns.
     """
 
     factor: float = 10.0
@@ -31,27 +34,34 @@ class SkipSpikes:
         check_number("factor", self.factor, above=1)
         check_count("memory", self.memory)
         check_count("warmup", self.warmup)
-        self._state: Tensor | None = None  # The mean of the norms' logarithms, and their count.
+        self._state: tuple[Scalar, ...] = 0.0, 0.0, 0.0  # The norms' mean logarithm, their count, and spikes in a row.
+        self._restarted: Flag = False
 
     def __call__(self, grads: Gradients) -> Tensor:
-        norm = grads.norm.float()
-        mean, count = (norm.new_zeros(2) if self._state is None else self._state.to(norm.device)).unbind()
+        mean, count, streak = (as_tensor(each, grads.norm.device, torch.float32) for each in self._state)
         limit = math.log(self.factor)
-        excess = norm.log() - mean
+        excess = grads.norm.float().log() - mean
         watching = count < self.warmup
+        bounded = torch.where(watching, excess, excess.clamp(-limit, limit))
+        spike = excess > bounded
         usable = finite(excess)  # A norm of 0, inf or NaN says nothing about the usual size.
         # In the warm-up, a norm that is very far from the others is left out, and takes one off the count.
         # If the first norm was the odd one, the count so returns to 0, and the mean starts anew.
-        dissents = usable & watching & (count > 0) & (excess.abs() / limit * 2 > max(self.warmup, 2))
-        usable = usable & ~dissents
-        move = torch.where(watching, excess, excess.clamp(-limit, limit)) / (count + 1).clamp(max=self.memory)
-        count = (count + usable - dissents.float()).clamp(max=max(self.memory, self.warmup))
-        self._state = torch.stack([torch.where(usable, mean + move, mean), count])
-        return (excess - limit > 0) & ~watching  # Comparing with a float would bring float64 into an XLA graph.
+        far = excess.abs() - limit * max(self.warmup, 2) / 2 > 0  # XLA would compare with a float in float64.
+        outlier = usable & watching & (count > 0) & far
+        usable = usable ^ outlier
+        mean = torch.where(usable, mean + bounded / (count + 1).clamp(max=self.memory), mean)
+        count = (count + usable - outlier.float()).clamp(max=max(self.memory, self.warmup))
+        streak = torch.where(usable, (streak + 1) * spike, streak)
+        self._restarted = streak >= MAX_VETOES
+        self._state = mean, count.masked_fill(self._restarted, 0), streak
+        return spike
 
     def state_dict(self) -> dict[str, float]:
-        mean, count = (0.0, 0.0) if self._state is None else self._state.cpu().tolist()
-        return {"log_mean": mean, "count": count}
+        """The spikes in a row are the count's sixteenths, since a sharded load fails on a key that its files lack."""
+        mean, count, streak = map(read, self._state)
+        return {"log_mean": mean, "count": count + streak / 16}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        self._state = torch.tensor([state["log_mean"], state["count"]], dtype=torch.float32)
+        mean, (count, fraction) = float(state["log_mean"]), divmod(float(state["count"]), 1)
+        self._state = mean, count, fraction * 16

@@ -30,11 +30,13 @@ class Outcome(NamedTuple):
     empty: Flag
     """Whether all of the window's weights were 0."""
     loss: Scalar
-    """Finite if each loss that counted was. It is looked at only after inf or NaN."""
+    """Finite if each loss was. It is looked at only after inf or NaN."""
     norm: Scalar
     clip_norm: Scalar
     """What the norm clip compared with `clip_limit`."""
     clip_limit: float
+    spikes_persist: Flag = False
+    """Whether `SkipSpikes` now takes the high norms for the usual ones. It is looked at only after a skip."""
 
     def blames_the_batch(self, scales: bool) -> Flag:
         """Whether it was skipped, and not just because a loss scale overflowed."""

@@ -44,7 +44,14 @@ def run_transforms(transforms: Sequence[Transform], update: Update, parameters: 
         )
 
     bad = as_tensor(nonfinite(norm), grads.backend.device, torch.bool)
-    veto = _vetoes(transforms, Gradients(grads.reported(norm), bad, named))
+    gradients = Gradients(grads.reported(norm), bad, named)
+    veto: Flag = False
+    for transform in transforms:
+        if (answer := _ask(transform, gradients)) is not None:
+            update.vetoes = [*update.vetoes, (getattr(transform, "__name__", type(transform).__name__), answer)]
+            veto = either(veto, answer)
+        if isinstance(transform, SkipSpikes):
+            update.spikes_persist = either(update.spikes_persist, transform._restarted)
     if need_gradients(transforms):
         grads.regroup(parameters.storages)
         pooled = ranks.pool(grads.local_norm(order), order, [veto])
@@ -54,18 +61,16 @@ def run_transforms(transforms: Sequence[Transform], update: Update, parameters: 
     update.skip_if(veto)
 
 
-def _vetoes(transforms: Sequence[Transform], gradients: Gradients) -> Flag:
-    device = gradients.norm.device
-    veto: Flag = False
-    for transform in transforms:
-        answer = transform(gradients)
-        if isinstance(answer, Tensor) and answer.ndim == 0:
-            veto = either(veto, as_tensor(answer.full_tensor() if is_dtensor(answer) else answer, device, torch.bool))
-        elif type(answer).__name__ in ("bool", "bool_"):  # NumPy's too.
-            veto = either(veto, as_tensor(bool(answer), device, torch.bool))
-        elif answer is not None:
-            raise TypeError(
-                f"The transform {brief(transform)} returned {brief(answer)}. Return None, or a bool or a "
-                "0-dim tensor that says whether to skip the update."
-            )
-    return veto
+def _ask(transform: Transform, gradients: Gradients) -> Tensor | None:
+    """Run a transform, and return whether it vetoes the update, if it says."""
+    answer, device = transform(gradients), gradients.norm.device
+    if isinstance(answer, Tensor) and answer.ndim == 0:
+        return as_tensor(answer.full_tensor() if is_dtensor(answer) else answer, device, torch.bool)
+    if type(answer).__name__ in ("bool", "bool_"):  # NumPy's too.
+        return as_tensor(bool(answer), device, torch.bool)
+    if answer is not None:
+        raise TypeError(
+            f"The transform {brief(transform)} returned {brief(answer)}. Return None, or a bool or a "
+            "0-dim tensor that says whether to skip the update."
+        )
+    return None

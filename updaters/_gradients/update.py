@@ -1,6 +1,7 @@
 """One update on its way down the pipeline."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._base.outcome import Outcome
 from .._base.scalars import Flag, Scalar, as_tensor, either, nonfinite
 from ..result import Details, StepResult, with_details
 from .scaled import ScaledGradients
+from .window import History
 
 
 @dataclass(slots=True)
@@ -28,8 +30,7 @@ class Update:
     loss_scale: Scalar
     order: float
     checks_finite: bool
-    history: list[tuple[int, Scalar]]
-    """Each call of the window, with the sum of the losses up to it."""
+    history: History
     first_norm: Scalar | None = None
     """None if nothing needs a norm."""
     norm: Scalar | None = None
@@ -39,6 +40,9 @@ class Update:
     skip: Flag = False
     nonfinite: Flag = False
     empty: Flag = False
+    vetoes: Sequence[tuple[str, Tensor]] = ()
+    """The name and the answer of each transform that gave one."""
+    spikes_persist: Flag = False
     clip_norm: Scalar = 0.0
     clip_limit: float = math.inf
     bound: float = math.inf
@@ -63,7 +67,8 @@ class Update:
     def outcome(self) -> Outcome:
         norm = 0.0 if self.norm is None else self.norm
         loss = 0.0 if self.norm is None else self.grads.backend.to_scalar(self.pooled_loss)
-        return Outcome(self.skip, self.nonfinite, self.empty, loss, norm, self.clip_norm, self.clip_limit)
+        clip = self.clip_norm, self.clip_limit
+        return Outcome(self.skip, self.nonfinite, self.empty, loss, norm, *clip, self.spikes_persist)
 
     def result(self, figures: tuple[Any, ...]) -> StepResult:
         """`figures` are the names and the figures of `Details`, if this update was watched."""

@@ -12,6 +12,9 @@ from .._base.scalars import Flag, Scalar, as_tensor, finite, is_one, nonzero, ov
 from .._base.tensors import HALF, is_dtensor
 from ..result import StepResult
 
+History = list[tuple[int, Scalar, Scalar]]
+"""Each call of a window, with the sum of the losses and the window's `_trace` up to it."""
+
 
 def check_reported_loss(loss: object) -> Tensor:
     """The loss as a plain 0-dim tensor."""
@@ -44,7 +47,8 @@ def check_sample_weight(weight: Scalar, device: torch.device, runs_ahead: bool) 
     """
     if runs_ahead and isinstance(weight, Tensor) and (weight.device == device or not weight.is_cpu):
         weight = _one_real(weight).to(device, wide_dtype(device))
-        return torch.where((weight >= 0) & finite(weight), weight, math.nan)
+        root = weight.sqrt()
+        return weight + (root - root)  # NaN if the weight is negative or not finite.
     number = float(_one_real(weight)) if isinstance(weight, Tensor) else weight
     if not is_number(number):
         raise TypeError(f"weight={brief(number)} is not a number or a 0-dim tensor. {_WEIGHT_FIX}")
@@ -80,12 +84,12 @@ class Window:
         self.peak: Scalar = 0.0
         self._shares: Scalar = 0.0
         self._losses: Scalar = 0.0
-        self.history: list[tuple[int, Scalar]] = []
-        """The number of each call, with the sum of the losses up to it."""
+        self._trace: Scalar = 0.0  # It turns NaN if a loss with a weight of 0 is not finite.
+        self.history: History = []
 
     def raise_peak(self, peak: Scalar) -> Scalar:
         """Take a new largest weight, and return the factor that the gradients so far need."""
-        factor = where(self.peak > 0, self.peak / nonzero(peak), 1.0)
+        factor = where(self.peak > 0, self.peak / nonzero(peak), 1.0) if self.count else 1.0
         self.peak, self._shares, self._losses = peak, times(self._shares, factor), times(self._losses, factor)
         return factor
 
@@ -106,20 +110,27 @@ class Window:
         """Count a micro-batch whose backward pass has run."""
         self.dtype = torch.float64 if loss.dtype is torch.float64 else torch.float32
         part: Scalar = as_tensor(loss, self._device, self.dtype, copy=True)
+        if isinstance(share, Tensor) or share == 0:
+            self._trace = self._trace * part
         if not is_one(share):  # The mean over no tokens is NaN, and must add nothing.
             part = where(share == 0, 0.0, part * share)
         self._losses = self._losses + part if self.count else part
         self._shares = self._shares + share
         self.count += 1
-        self.history.append((call, self._losses))
+        self.history.append((call, self._losses, self._trace))
 
     def result(self, loss: Tensor) -> StepResult:
         """That of a micro-batch which leaves the window open."""
         reported = as_tensor(loss, self._device, self.dtype, copy=True)
         return StepResult(True, reported, as_tensor(self.scale, self._device, torch.float32, copy=True))
 
-    def totals(self) -> list[Scalar]:
-        """The sum of the shares and the sum of the losses, for the ranks to average."""
+    def totals(self, norm: Scalar = 0.0) -> list[Scalar]:
+        """The sum of the shares and the sum of the losses, for the ranks to average.
+
+        If the gradients' `norm` is not finite, a NaN loss with a weight of 0 is the likely cause, so then it counts.
+        """
+        if isinstance(self._trace, Tensor):
+            return [self._shares, where(finite(norm), self._losses, self._losses + self._trace)]
         return [self._shares, self._losses]
 
     def close(self, shares: Scalar, losses: Scalar, pool_loss: bool) -> tuple[Tensor, Scalar, Flag]:

@@ -1,6 +1,7 @@
 """Counting what became of the updates, and noticing a run that has stopped making them."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +12,13 @@ from .._base.outcome import Outcome
 from .._base.scalars import Scalar, finite, read
 from .._base.tensors import local
 from .._base.warnings import Warner
+from .._gradients.window import History
 from .._ranks.ranks import Ranks
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from ..progress import KEPT_INCIDENTS, Incident, NonFiniteError, Report
 from ..scaler import LossScaler
+from ..spikes import MAX_VETOES
 
 
 @dataclass(slots=True)
@@ -23,11 +26,11 @@ class Evidence:
     """Small tensors that say where an update went wrong. They stay on the device until someone asks."""
 
     last_call: int
-    losses: list[tuple[int, Scalar]]
-    """Each call of the window, with the sum of the losses up to it."""
+    history: History
     norms: list[tuple[list[Storage], Tensor]]
     culprit: Scalar
     """The position of a parameter that may be bad on another rank alone, or -1."""
+    vetoes: Sequence[tuple[str, Tensor]] = ()
 
 
 class Monitor:
@@ -43,7 +46,7 @@ class Monitor:
         """A streak that reached `max_skips`. Every rank has to raise the error in the same call."""
 
     def record(self, outcome: Outcome, evidence: Evidence, scaler: LossScaler | None, max_skips: int | None) -> None:
-        """Take in a outcome that has reached the host."""
+        """Take in an outcome that has reached the host."""
         totals, bad = self._totals, bool(outcome.nonfinite or not finite(outcome.norm))
         totals["skipped" if outcome.skipped else "updates"] += 1
         totals["nonfinite"] += bad
@@ -55,6 +58,12 @@ class Monitor:
             self.streak = 0
             self._recent.append(None)
             return
+        if outcome.spikes_persist:
+            self._warner.once(
+                "spikes persist",
+                f"SkipSpikes has vetoed {MAX_VETOES} updates in a row, and now takes their gradient norm for the usual "
+                "one. The weights may be damaged: if the loss does not recover, go back to an earlier checkpoint.",
+            )
         if outcome.nonfinite:
             self._first_bad = self._first_bad if self.streak else (cause, evidence)
             self.streak += 1
@@ -82,6 +91,8 @@ class Monitor:
             advice = "Every micro-batch of its window had a weight of 0, so check the data and the labels' mask."
         else:
             advice = "The loss itself was finite, so look at the backward pass: torch.autograd.detect_anomaly() helps."
+        if cause != "gradient":
+            advice += " A masked mean of no tokens is NaN, so divide by mask.sum().clamp(min=1)."
         if self._ranks.largest(float(any(map(_has_nonfinite, self._parameters.model.parameters())))):
             advice += " But first, the weights are not finite: go back to a checkpoint from before they went bad."
         if self._first_bad is not None:
@@ -94,9 +105,15 @@ class Monitor:
         raise error
 
     def _incident(self, cause: str, evidence: Evidence) -> Incident:
-        bad_calls = (call for call, total in evidence.losses if not finite(read(total)))
+        if cause == "loss":  # One with a weight of 0 is often harmless, so it is named only if no other is to blame.
+            calls = [call for call, total, _ in evidence.history if not finite(read(total))]
+            calls = calls or [call for call, _, trace in evidence.history if not finite(read(trace))]
+            return Incident(cause, calls[0] if calls else evidence.last_call, None)
         names = self._affected(evidence) if cause == "gradient" else []
-        return Incident(cause, next(bad_calls, evidence.last_call), names[0] if names else None)
+        incident = Incident(cause, evidence.last_call, names[0] if names else None)
+        if cause == "veto":
+            vars(incident)["transform"] = next((name for name, answer in evidence.vetoes if read(answer)), None)
+        return incident
 
     def _affected(self, evidence: Evidence) -> list[str]:
         """The parameters whose gradients were not finite, from the loss backward."""
