@@ -383,7 +383,8 @@ class Updater:
 
     def _step(self, update: Update, steppers: list[Stepper], watch: Watch | None) -> None:
         update.rate = mean_rate(self._optimizers)
-        take_step(update, steppers, self._planner, watch.parts if watch else None)
+        with self._inspector.around_step(update, steppers, self._ranks):
+            take_step(update, steppers, self._planner, watch.parts if watch else None)
         if not update.grads.exposed:
             self._accumulator.keep_sums(update.grads.backend)
 
@@ -394,7 +395,7 @@ class Updater:
         if self.skip_nonfinite and self._stats:
             self._stats.repair(update.grads.backend.to_scalar, outcome.blames_the_batch(self._scales))
         result = update.result(watch.figures(self._ranks) if watch else ())
-        evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit)
+        evidence = Evidence(self._accumulator.call, update.history, update.grads.norms, update.culprit, update.vetoes)
         scheduler = SchedulerStep(self.scheduler, self._optimizers)
         self._queue_post_step(outcome, Pending(Later(outcome), evidence, scheduler, ema, self.scaler, self.max_skips))
         if update.error is not None:

@@ -169,7 +169,7 @@ class Accumulator:
         window, ranks, backend = self.window, self.reducer.ranks, grads.backend
         with phase("norm"):
             norm = grads.local_norm(order) if measured else 0.0
-            norm, (shares, losses), (culprit,) = ranks.pool(norm, order, window.totals(), [self._culprit(grads)])
+            norm, (shares, losses), (culprit,) = ranks.pool(norm, order, window.totals(norm), [self._culprit(grads)])
             loss, divisor, empty = window.close(shares, losses, pool_loss)
             norm, losses = ranks.join_stages(over(norm, divisor), order, losses)
             if self.in_graph:
@@ -245,7 +245,8 @@ class Accumulator:
         if self.reducer.ranks.many and any(is_dtensor(storage.param) for storage in grads.storages):
             self.parameters.name_storages()
             for storages, norms in grads.norms:
-                positions = torch.tensor([storage.position for storage in storages], device="cpu")
+                # On ROCm a copy from memory that is not pinned waits for the device.
+                positions = torch.tensor([each.position for each in storages], device="cpu", pin_memory=norms.is_cuda)
                 bad = where(nonfinite(norms[: len(storages)]), positions.to(norms.device, non_blocking=True), -1)
                 last = at_least(bad.max().to(grads.backend.device), last)  # type: ignore[union-attr]
         return last

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._ranks.ranks import Ranks
 from ..devices import import_xla, resolve_device
 
 
@@ -97,8 +98,7 @@ class Machine:
             return [text]
         size = 2048
         mine = torch.tensor(list(text.encode()[:size].ljust(size)), dtype=torch.uint8, device=self.device)
-        rows = [torch.empty_like(mine) for _ in range(self.ranks)]
-        dist.all_gather(rows, mine)
+        rows = Ranks([dist.distributed_c10d._get_default_group()], self.device).gather(mine)
         return [bytes(row.tolist()).decode(errors="ignore").rstrip() for row in rows]
 
 
