@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from helpers import Weights, plain_sgd, push, values
+from helpers import Weights, no_warning, plain_sgd, push, through_a_file, values, warns_once
 from updaters import Gradients, SkipSpikes
 
 
@@ -71,12 +71,44 @@ def verdicts(norms):
 
 
 @pytest.mark.parametrize("usual", [1e-6, 1.0, 1e6])
-def test_skip_spikes_lets_noise_pass_and_gives_way(usual):
+def test_skip_spikes_lets_noise_pass_and_adopts_a_level_that_stays(usual):
     chance = random.Random(0)
     assert not any(verdicts([usual * chance.gauss(1, 0.1) for _ in range(1000)]))
-    for height, most in ((1e2, 60), (1e5, 220)):
-        vetoes = verdicts([usual] * 100 + [usual * height] * 300)[100:]
-        assert 20 < vetoes.index(False) == sum(vetoes) < most
+    for height in (1e2, 1e5):
+        norms = [usual] * 100 + [usual * height] * 30 + [usual * height * 100]
+        assert verdicts(norms)[100:] == [True] * 10 + [False] * 20 + [True]
+
+
+def test_spikes_that_are_the_way_home_are_let_through_with_a_warning(kind):
+    updater = kind.build(Weights([0.0]), plain_sgd(0.5), transforms=[SkipSpikes()])
+    weight = updater.model.w[0]
+    with warns_once("10 updates in a row.*weights may be damaged"):
+        for count in range(50):
+            if count == 20:
+                weight.data += 1e4
+            updater.apply((weight - (-1) ** count).square().sum() / 2)
+        updater.flush()
+    assert abs(values(weight)[0]) < 1
+    assert [(each.call, each.transform) for each in updater.report().incidents] == [
+        (call, "SkipSpikes") for call in range(20, 30)
+    ]
+
+
+@no_warning
+def test_spikes_that_are_not_in_a_row_are_all_vetoed(kind):
+    updater = kind.build(Weights([0.0]), plain_sgd(), transforms=[SkipSpikes()])
+    for gradient in [1.0] * 6 + ([1e9] * 9 + [1.0]) * 2:
+        push(updater, [gradient])
+    assert updater.report().skipped == 18
+
+
+def test_a_run_of_spikes_outlasts_an_overflow_and_a_resume_with_no_new_key():
+    guard, seen = SkipSpikes(), []
+    for norm in [1.0] * 6 + [1e9] * 4 + [math.nan, math.inf] + [1e9] * 8:
+        state, guard = through_a_file(guard.state_dict()), SkipSpikes()
+        guard.load_state_dict(state)
+        seen.append(bool(guard(Gradients(torch.tensor(norm), torch.tensor(False), list))))
+    assert (list(state), seen[12:]) == (["log_mean", "count"], [True] * 6 + [False] * 2)
 
 
 @pytest.mark.parametrize("outlier", [2e-30, 1e30])

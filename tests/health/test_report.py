@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import Kind, Weights, plain_sgd, push, through_a_file
+from helpers import Kind, Weights, plain_sgd, push, through_a_file, values
 from updaters import NonFiniteError, Updater, UpdaterCuda
+from updaters.progress import Incident
 
 pytestmark = pytest.mark.filterwarnings("ignore::updaters.UpdaterWarning")
 
@@ -47,8 +48,8 @@ def test_each_cause_with_its_call_and_parameter(kind):
         [(large, 0, 1), ([1e3] * 3, 0, 1)],
         [(small, 0, 0), (small, 0, 0)],
         [(small, math.nan, 0), (large, 0, 1)],
-        [(small, math.nan, 0), ([math.inf, 1.0, 1.0], 0, 1)],
-        [(small, 0, 1), (bad, math.inf, 1)],
+        [(small, 0, 0), ([math.inf, 1.0, 1.0], 0, 1)],
+        [(small, math.nan, 0), (bad, math.inf, 1)],
     ]
     for window in windows:
         for gradients, offset, weight in window:
@@ -64,7 +65,7 @@ def test_each_cause_with_its_call_and_parameter(kind):
         ("loss", 15, None),
     ]
     table = [line.split(maxsplit=2) for line in str(report).split("\n\n")[1].splitlines()]
-    assert table[1:4] == [["loss", "-", "2, 15"], ["gradient", "w.1", "5"], ["veto", "-", "7"]]
+    assert table[1:4] == [["loss", "-", "2, 15"], ["gradient", "w.1", "5"], ["veto", "<lambda>", "7"]]
 
 
 @pytest.mark.parametrize("cls", [Updater, UpdaterCuda])
@@ -153,3 +154,33 @@ def test_the_error_blames_no_backward_pass_for_the_mean_of_no_tokens():
     updater = Kind(Updater, "cpu").build(Weights([1.0]), max_skips=1)
     with pytest.raises(NonFiniteError, match="had a weight of 0"):
         updater.apply(updater.model([1.0]) / 0, weight=0)
+
+
+@pytest.mark.parametrize("number", [int, torch.as_tensor], ids=["number", "tensor"])
+def test_a_masked_mean_of_no_tokens_is_a_bad_loss_and_the_advice_mends_it(kind, number):
+    updater = kind.build(Weights([1.0, 1.0]), plain_sgd(), accum_steps=3)
+    for least in (0, 1):
+        for mask in torch.tensor([[1, 0], [0, 0], [1, 1]]).to(kind.device):
+            loss = (updater.model.w[0] * 3 * mask).sum() / mask.sum().clamp(min=least)
+            updater.apply(loss, weight=number(mask.sum()))
+    report = updater.report()
+    assert incidents(report) == [("loss", 1, None)]
+    assert "mask.sum().clamp(min=1)" in str(report)
+    assert values(updater.model.w[0]) == pytest.approx([-1.0, 0.0], abs=1e-6)
+
+
+def test_it_names_the_transform_that_vetoed_and_an_incident_keeps_its_three_fields(kind):
+    def too_large(grads):
+        return grads.norm > 5
+
+    class TooSmall:
+        def __call__(self, grads):
+            return values(grads.norm) < 1
+
+    updater = kind.build(Weights([1.0]), transforms=[lambda _: None, too_large, TooSmall()])
+    for gradient in (0.5, 2.0, 9.0, math.inf):
+        updater.apply(loss_with(updater.model, [gradient]))
+    report = pickle.loads(pickle.dumps(updater.report()))
+    assert [each.transform for each in report.incidents] == ["TooSmall", "too_large", None]
+    assert (report.incidents[0], astuple(report.incidents[1])) == (Incident("veto", 0, None), ("veto", 2, None))
+    assert ["veto", "too_large", "2"] in [line.split() for line in str(report).splitlines()]

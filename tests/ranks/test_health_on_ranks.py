@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from timm.utils import ModelEmaV3
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from helpers import (
     OPTIMIZERS,
@@ -19,6 +19,7 @@ from helpers import (
     batches,
     joined,
     norm_clip,
+    plain_loop,
     plain_sgd,
     push,
     values,
@@ -182,7 +183,7 @@ def test_a_dtensor_in_after_step_is_a_copy_on_its_own_device(two):
 
 def ignoring(wrapper, model):
     if wrapper == "fsdp":
-        return fully_shard(model, ignored_params={model.w[1]})
+        return sharded(model, ignored_params={model.w[1]})
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["w.1"])
     return DistributedDataParallel(model)
 
@@ -202,3 +203,88 @@ def on_ranks_ignored(wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_trained_parameters_that_the_wrapper_ignores_are_warned_of(two, wrapper):
     two(on_ranks_ignored, wrapper)
+
+
+def on_ranks_no_tokens(which, wrap):
+    updater, tokens = which.build(wrap(Weights([1.0, 1.0])), accum_steps=2), 1 - dist.get_rank()
+    updater.apply(updater.model([tokens] * 2) / tokens, weight=tokens)
+    push(updater, [1.0] * 2, weight=1)
+    assert incidents(updater) == [("loss", 0 if dist.get_rank() else 1, None)]
+
+
+@both
+@wrappers
+def test_every_rank_blames_the_loss_for_one_ranks_mean_of_no_tokens(two, which, wrap):
+    two(on_ranks_no_tokens, which, wrap)
+
+
+EMAS = {
+    "torch": partial(AveragedModel, multi_avg_fn=get_ema_multi_avg_fn(0.5)),
+    "timm": partial(ModelEmaV3, decay=0.5),
+    "timm without buffers": partial(ModelEmaV3, decay=0.5, exclude_buffers=True),
+}
+
+
+def on_ranks_evaluated_ema(which, make):
+    ema, data = EMAS[make](Branched()), batches(4)
+    sharded(ema.module)
+    updater, inputs = which.build(sharded(Branched()), ema=ema), data[0][0]
+    for batch in data:
+        with torch.no_grad():
+            ema(inputs)
+        updater.apply(loss_on(updater.model, batch))
+    with torch.no_grad():
+        ema(inputs)
+        updater.flush()
+        outputs = ema(inputs)
+    expected = EMAS["torch"](Branched())
+    plain_loop(data, model=Branched(), after=expected.update_parameters)
+    torch.testing.assert_close(outputs, expected(inputs))
+
+
+@both
+@pytest.mark.parametrize("make", EMAS)
+def test_a_sharded_ema_goes_on_after_it_was_evaluated(two, which, make):
+    two(on_ranks_evaluated_ema, which, make)
+
+
+class AveragingSgd(torch.optim.SGD):
+    def __init__(self, parameters, group=None):
+        super().__init__(parameters, lr=1.0)
+        self.group = group
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            dist.all_reduce(weight.grad.div_(dist.get_world_size(self.group)), group=self.group)
+        super().step()
+
+
+def on_ranks_all_reduce_in_step(which):
+    for group in (None, dist.new_group()):
+        updater = which.build(Weights([0.0]), partial(AveragingSgd, group=group))
+        push(updater, [math.inf])
+        with warns_once("step communicates with other ranks"):
+            push(updater, [1.0])
+    with no_warnings():
+        push(which.build(DistributedDataParallel(Weights([0.0])), AveragingSgd), [1.0])
+        push(EAGER.build(Weights([0.0]), AveragingSgd, skip_nonfinite=False), [1.0])
+        for _ in range(3 * dist.get_rank()):  # Independent models, of which rank 0 has none.
+            push(which.build(Weights([0.0]), "rmsprop"), [1.0])
+
+
+@both
+def test_an_optimizer_that_all_reduces_for_an_unwrapped_model_is_warned_of(two, which):
+    two(on_ranks_all_reduce_in_step, which)
+
+
+def on_ranks_gathers():
+    updater = EAGER.build(sharded(Branched()), clip_fn="agc", clip_value=0.01, watch_every=1)
+    loss = loss_on(updater.model, batches(1)[0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        updater.apply(loss)
+    names = {each.name() for each in profile.profiler.kineto_results.events()}
+    assert {name for name in names if name.startswith("c10d::") and "gather" in name} == {"c10d::_allgather_base_"}
+
+
+def test_no_all_gather_goes_into_a_list_which_costs_nccl_a_copy_for_each_rank(two):
+    two(on_ranks_gathers)

@@ -62,11 +62,12 @@ def test_each_equals_its_plain_loop_with_a_scaler_a_clip_and_a_skip(scaled_kind,
     updater = scaled_kind.build(matrices(), maker(name), clip_value=0.5)
     torch.manual_seed(1)
     run(updater, [poisoned(good[0]), *good[:5], poisoned(good[0]), *good[5:]])
-    model = matrices()
+    # Kron and Adahessian draw random numbers on the device, so a GPU's reference has to run there too.
+    model = matrices().to("cpu" if scaled_kind.device == "xla" else scaled_kind.device)
     torch.manual_seed(1)
     plain_loop(good, maker(name), model, norm_clip(0.5))
     assert updater.num_updates == 7
-    assert not torch.equal(model[0].weight, matrices()[0].weight)
+    assert not torch.equal(model[0].weight.cpu(), matrices()[0].weight)
     # Muon orthogonalises in bfloat16, which magnifies the last digit of the clip.
     assert_same_weights(updater.model, model, atol=2e-3 if "muon" in name.lower() else 2e-5)
 
