@@ -189,3 +189,14 @@ def test_a_frozen_half_weight_is_copied_until_it_is_thawed(make):
     with pytest.raises(ValueError, match=r"ema\.float\(\)"):
         push(updater, [1.0], [1.0])
     assert values(model.w[0]) == [-2.0]
+
+
+def test_an_ema_that_replaces_a_dropped_one_moves():
+    """Python often gives the new one the old one's `id`."""
+    updater = Updater(model := Weights([0.0]), plain_sgd()(model.parameters()))
+    for _ in range(12):
+        updater.ema = None
+        updater.ema = ModelEmaV3(model, decay=0.5)
+        start = model.w[0].item()
+        push(updater, [1.0])
+        assert updater.ema.module.w[0].item() < start

@@ -389,3 +389,11 @@ def test_the_memory_order_of_a_file_does_not_matter(bits, trained, resumed, file
     before = target.model.weight.detach().clone()
     target.apply(target.model.weight.sum() * 0)
     torch.testing.assert_close(before - target.model.weight, gradient / 2, rtol=0.2, atol=0)
+
+
+def test_a_model_that_is_cast_to_float32_loses_its_extra_bits():
+    updater = build(watch_every=1)
+    run(updater, batches(2))
+    updater.model.float()
+    run(updater, batches(2))
+    assert not {"extra_bits", "master"} & {key for state in updater.optimizer.state.values() for key in state}

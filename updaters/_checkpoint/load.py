@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from .._base.checks import as_tuple, brief, check_count, check_flag
-from .._base.contexts import hold_signals
 from .._base.optimizers import State
 from .._base.snapshot import Snapshot
 from .._base.tensors import PLAIN, local
@@ -56,8 +55,7 @@ def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int 
             f"state does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
             "optimizer and the updater as in the run that saved it, and make changes after loading."
         ) from error
-    with hold_signals():
-        loading.commit(num_updates)
+    loading.commit(num_updates)
     loading.give_warnings()
 
 

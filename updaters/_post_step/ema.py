@@ -140,7 +140,7 @@ class Pairs:
 
     @staticmethod
     def _key_of(ema: Ema, parameters: Parameters) -> object:
-        return id(ema), _library(ema), getattr(ema, "exclude_buffers", None), parameters.version
+        return ema, _library(ema), getattr(ema, "exclude_buffers", None), parameters.version
 
     def _look(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._tables)))

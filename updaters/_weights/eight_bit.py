@@ -10,7 +10,15 @@ from .._base.optimizers import State, optimizer_params
 from .._base.tensors import HALF, local, merged
 from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
-from .eight_bit_state import drop_replaced_codes, has_moment, join_weight, stored_keys, subtract_weight, to_eight_bit
+from .eight_bit_state import (
+    drop_replaced_codes,
+    has_moment,
+    has_more_digits,
+    join_weight,
+    stored_keys,
+    subtract_weight,
+    to_eight_bit,
+)
 from .storage import Storage
 
 _FLOAT16_GRADIENTS = (
@@ -98,7 +106,8 @@ class EightBitStorage(Storage):
         state, moments, weight = self._state(), rule.moments(group), local(self.param)
         drop_replaced_codes(state)
         tensors: State = {field: state.get(key) for key, field in self.state_keys(rule, group).items()}
-        if all(isinstance(each, Tensor) for each in tensors.values()):
+        was_cast = self.dtype not in HALF and has_more_digits(state)
+        if all(isinstance(each, Tensor) for each in tensors.values()) and not was_cast:
             tensors = {field: local(each) for field, each in tensors.items()}
             if Job(rule.settings(group), weight, weight, **tensors).fits():
                 return None
