@@ -118,3 +118,19 @@ def test_one_outlier_in_the_warm_up_does_not_set_the_level(outlier, place):
     norms = [chance.gauss(1, 0.1) for _ in range(600)]
     norms[place], norms[30] = outlier, 100.0
     assert [index for index, veto in enumerate(verdicts(norms)) if veto and index != place] == [30]
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights", "loss"), [({}, None, 2.0), ({}, (1, 3), 2.5), ({"reduction": "sum"}, None, 4)]
+)
+def test_a_transform_gets_the_windows_loss_and_the_count_of_real_updates(kind, fields, weights, loss):
+    def look(grads):
+        seen.append((values(grads.loss), grads.num_updates))
+        return len(seen) == 2
+
+    seen = []
+    updater = kind.build(Weights([1.0]), plain_sgd(0), accum_steps=2, transforms=[look], **fields)
+    for _ in range(3):
+        for slope, weight in zip((1.0, 3.0), weights or (None, None), strict=True):
+            push(updater, [slope], weight=weight)
+    assert seen == [(pytest.approx(loss), count) for count in (0, 1, 1)]

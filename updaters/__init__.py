@@ -2,6 +2,7 @@
 
 from . import hooks  # noqa: F401
 from ._base.warnings import UpdaterWarning
+from .averages import Average
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import resolve_device
 from .factory import create_updater
@@ -15,6 +16,7 @@ from .updater import Updater, UpdaterWithScaler
 from .xla import UpdaterXla, UpdaterXlaWithScaler
 
 __all__ = [
+    "Average",
     "Gradients",
     "LossScaler",
     "NonFiniteError",

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._base.checks import brief, check_callable, check_count
+from ._base.checks import brief, check_callable, check_count, check_flag
 from ._base.contexts import never_compiled, no_grad_no_autocast, phase
 from ._base.optimizers import is_second_order, mean_rate, needs_closure
 from ._base.outcome import Later, Outcome
-from ._base.scalars import Scalar, as_tensor
+from ._base.scalars import Scalar
 from ._base.signals import hold_signals
 from ._base.warnings import Warner
 from ._checkpoint.load import load
@@ -41,6 +41,7 @@ from ._post_step.schedulers import Schedulers, SchedulerStep, warn_if_idle
 from ._ranks.find import find_reducer
 from ._ranks.ranks import Ranks
 from ._ranks.reducer import Reducer
+from ._step.averages import Averages
 from ._step.closure import ClosureStepper
 from ._step.plan import NO_AVERAGES, StepOptions
 from ._step.planner import Planner
@@ -51,12 +52,18 @@ from ._weights.data_writes import DataWriteCheck
 from ._weights.masters import merge_model_writes, sync_masters
 from ._weights.model import check_pair, check_still_on_meta, compute_devices
 from ._weights.parameters import Parameters, storage_classes
+from ._weights.storage import Storage
+from ._weights.transfer import Import, edit_weights, export_weights, showing
+from .averages import Average
 from .progress import Report
 from .result import StepResult
 from .scaler import LossScaler
 from .transforms import Transform
 
 R = TypeVar("R", bound=StepResult | None)
+
+_CLOSED = "This updater is closed. Build a new one, which can take over the same model and optimizer."
+_AVERAGED = "The model holds an average, so the updater cannot train, save, load or edit. Leave averaged() first."
 
 
 @dataclass(eq=False, repr=False)
@@ -114,6 +121,8 @@ class Updater:
     """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so does what stands for a master."""
     pipeline_group: "torch.distributed.ProcessGroup | None" = None
     """The other stages of a pipeline, which share the norm and skip together."""
+    averages: Sequence[Average] = ()
+    """Moving averages of the precise weights, with no second model. See `averaged` and `export_weights`."""
 
     _scales: ClassVar[bool] = False
     _runs_ahead: ClassVar[bool] = False
@@ -163,7 +172,48 @@ class Updater:
             self._planner.release()
             self._accumulator.reset()
 
-    # The other public methods.
+    # Building, and the other public methods.
+
+    def __post_init__(self) -> None:
+        if self.clip_fn is not None and self.clip_value is None:
+            raise ValueError(f"clip_fn={brief(self.clip_fn)} needs a threshold. Pass clip_value too.")
+        module, optimizers = check_pair(self.model, self.optimizer)
+        self._optimizers, self._device = optimizers, compute_devices(module, optimizers)[0]
+        self.precision = resolve_precision(self.precision, module, optimizers)
+        if self.after_step_closure is None:
+            self.after_step_closure = self._runs_ahead
+        self.scaler = LossScaler(**self.scaler_kwargs or {}) if self._scales else None
+        self._warner = warner = Warner()
+        classes = storage_classes(self.master_weights, self.state_bits)
+        self._parameters = parameters = Parameters(module, optimizers, classes, warner)
+        parameters.expects_float16 = self._scales or uses_float16(self.precision, module, optimizers)
+        parameters.check(exposed=callable(self.clip_fn) or need_gradients(self.transforms))
+        if module is not self.model:
+            check_ema_covers(self.ema, module)
+        self._planner, self._ema_planner = Planner(parameters), EmaPlanner(parameters)
+        self._averages = Averages(self.averages, parameters)
+        self._refusal: str | None = None
+        if self.fuse == "kernels":
+            self._planner.require_kernels(self._step_options(None))
+        self._reducer = self._find_reducer()
+        self._reducer.check_optimizers(optimizers, warner)
+        self._ranks = self._reducer.ranks
+        if self.pipeline_group is not None:
+            self._ranks.stages = Ranks([self.pipeline_group], self._device)
+        warn_if_idle(self.scheduler, optimizers)
+        self._wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
+        self._stats, self._inspector = RunningStats(module), Inspector(parameters, warner)
+        self._monitor, self._deferred = Monitor(parameters, self._ranks, warner), DeferredCalls()
+        self._post_step = PostStep(self._monitor, self._reducer, self._device, self.scheduler)
+        self._data_writes, self._idle_clip_fn = DataWriteCheck(parameters, warner), False
+        self._accumulator = Accumulator(parameters, self._reducer, self._device, warner)
+        # Last, because these are the first to change anything of the user's.
+        parameters.refresh()
+        self._accumulator.set_steps(self.accum_steps)
+        self._data_writes.remember()
+        self._built_on_meta = self._device.type == "meta" or any(x.optimizer_param.is_meta for x in parameters.masters)
+        if self.master_weights is None:
+            self._inspector.check_masters()
 
     @never_compiled
     def apply_closure(self, closure: Callable[[], Tensor]) -> StepResult:
@@ -195,7 +245,7 @@ class Updater:
             )
         self._refuse_closure_optimizers()
         self._accumulator.check_closed("apply_gradients")
-        reported = as_tensor(0.0, self._device, torch.float32) if loss is None else check_reported_loss(loss)
+        reported = None if loss is None else check_reported_loss(loss)
         self._reducer.adopt()
 
         def update() -> StepResult:
@@ -216,6 +266,8 @@ class Updater:
     @never_compiled
     def flush(self) -> StepResult | None:
         """End a short window with an update, if one is open, and run all deferred work."""
+        if self._refusal == _CLOSED:
+            return self._deferred.run()  # type: ignore[func-returns-value]
         self._accumulator.check_intact()
         self._reducer.check_update()
         self._post_step.finish()
@@ -256,10 +308,70 @@ class Updater:
 
     def sync_weights(self) -> None:
         """Carry an edit that was made through the optimizer, such as schedule-free's `eval()`, to the model."""
-        with self._changing_state():
-            self._reducer.reshard()
+        with self._on_weights():
             sync_masters(self._parameters.masters)
-        torch.clear_autocast_cache()
+
+    def export_weights(
+        self, dtype: torch.dtype | None = None, *, average: int | None = None, rank0_only: bool = False
+    ) -> dict[str, Any]:
+        """A copy of the unwrapped model's `state_dict()`, whole and on the CPU, with all the digits that are kept.
+
+        Trained half weights come as float32, unless a `dtype` is given. `average=0` gives that average in their place.
+        """
+        check_flag("rank0_only", rank0_only)
+        with self._on_weights():
+            averages = {} if average is None else self._average(average)
+            return export_weights(self._parameters, dtype, averages, keep=not rank0_only or self._ranks.is_first())
+
+    def import_weights(self, state: Mapping[str, Any], strict: bool = True) -> Any:
+        """The reverse: all of `state`, or on an error none. It returns the keys that one side lacks, as torch does."""
+        check_flag("strict", strict)
+        self._accumulator.check_closed("import_weights")
+        with self._on_weights():
+            self._post_step.finish()
+            with self._ranks.failing_together(self._parameters.sharded, "import_weights"):
+                loading = Import(self._parameters, state, strict)
+            loading.commit()
+            self._stats.note_load()
+        self._end_call(None)
+        return loading.unmatched
+
+    @never_compiled
+    def edit_weights(self, fn: Callable[[str, Tensor], object]) -> None:
+        """Call `fn(name, weight)` with each trained weight's precise value. What it leaves there is the new weight."""
+        check_callable("fn", fn)
+        self._accumulator.check_closed("edit_weights")
+        with self._on_weights():
+            edit_weights(self._parameters, fn)
+
+    @contextmanager
+    def averaged(self, index: int = 0) -> Iterator[None]:
+        """In this block the model holds an average, for evaluation. Training then goes on as if it never had."""
+        self._check_usable()
+        self._post_step.finish()
+        self._deferred.run()
+        with self._on_weights():
+            average = self._average(index)
+        with ExitStack() as stack:
+            stack.callback(self._end_call, None)
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(showing(self._parameters.model, average, self._device))
+            stack.enter_context(self._reducer.evaluation())
+            stack.callback(self._reducer.reshard)
+            stack.enter_context(self._refusing(_AVERAGED))
+            yield
+
+    def close(self) -> None:
+        """Flush, and give the optimizer back as plain torch would have it. Extra digits and averages are dropped."""
+        self.flush()
+        if self._refusal != _CLOSED:
+            with self._on_weights():
+                self._parameters.detach()
+                self._reducer.close()
+                self._averages.load([])
+                self._planner.plans, self._ema_planner = [], EmaPlanner(self._parameters)
+                self._stats, self._refusal = RunningStats(nn.Module()), _CLOSED
+            self._end_call(None)
 
     def get_average_lr(self) -> float:
         """The mean over the parameter groups that have a learning rate."""
@@ -273,12 +385,15 @@ class Updater:
     @num_updates.setter
     def num_updates(self, count: int) -> None:
         check_count("num_updates", count, least=0)
+        self._check_usable()
         self._accumulator.check_closed("Assigning num_updates")
         self._post_step.set_count(int(count))
 
     @property
     def step_names(self) -> tuple[str, ...]:
         """For each optimizer, the step that it took last, or is expected to take: "kernels", "torch" or "plain"."""
+        if self._refusal == _CLOSED:
+            return ("plain",) * len(self._optimizers)
         if not self._planner.plans:
             self._parameters.refresh()
         return tuple(plan.last.name for plan in self._planner.plans or self._planner.expected(self._step_options(None)))
@@ -301,6 +416,7 @@ class Updater:
 
     def _call(self, work: Callable[[], R]) -> R:
         """What surrounds each public method that may update."""
+        self._check_usable()
         if self._built_on_meta:
             check_still_on_meta(self._parameters.model)
         self._begin_call()
@@ -355,7 +471,7 @@ class Updater:
     def _transform(self, update: Update) -> None:
         if self.transforms:
             with phase("transforms"):
-                run_transforms(self.transforms, update, self._parameters, self._ranks)
+                run_transforms(self.transforms, update, self._parameters, self._ranks, self.num_updates)
 
     def _clip(self, update: Update) -> None:
         if self.clip_value is not None:
@@ -372,9 +488,10 @@ class Updater:
             self._parameters.refresh()
             merge_model_writes(self._parameters.masters)
         ema = self._ema_planner.next_step(self.ema)
+        self._averages.prepare(self.num_updates)
         steppers: list[Stepper] = [closure] if closure else self._choose_steppers(ema)
-        if ema is not None:
-            ema.share_with(steppers, self.num_updates + 1)
+        if in_kernel := self._averages or ema:  # The kernels' pass has room for one average.
+            in_kernel.share_with(steppers, self.num_updates + 1)
         skip_if_too_large(update, steppers)
         return steppers, ema
 
@@ -390,6 +507,7 @@ class Updater:
 
     def _finish(self, update: Update, ema: EmaStep | None, watch: Watch | None) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
+        self._averages.move(self.num_updates + 1, update.skip)
         self._data_writes.remember()
         outcome = update.outcome()
         if self.skip_nonfinite and self._stats:
@@ -415,46 +533,7 @@ class Updater:
     def _defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
         self._deferred.add(self._stats.as_of_now(fn), KeptOnDevice(args))
 
-    # Building, and what the stages are given.
-
-    def __post_init__(self) -> None:
-        if self.clip_fn is not None and self.clip_value is None:
-            raise ValueError(f"clip_fn={brief(self.clip_fn)} needs a threshold. Pass clip_value too.")
-        module, optimizers = check_pair(self.model, self.optimizer)
-        self._optimizers, self._device = optimizers, compute_devices(module, optimizers)[0]
-        self.precision = resolve_precision(self.precision, module, optimizers)
-        if self.after_step_closure is None:
-            self.after_step_closure = self._runs_ahead
-        self.scaler = LossScaler(**self.scaler_kwargs or {}) if self._scales else None
-        self._warner = warner = Warner()
-        classes = storage_classes(self.master_weights, self.state_bits)
-        self._parameters = parameters = Parameters(module, optimizers, classes, warner)
-        parameters.expects_float16 = self._scales or uses_float16(self.precision, module, optimizers)
-        parameters.check(exposed=callable(self.clip_fn) or need_gradients(self.transforms))
-        if module is not self.model:
-            check_ema_covers(self.ema, module)
-        self._planner, self._ema_planner = Planner(parameters), EmaPlanner(parameters)
-        if self.fuse == "kernels":
-            self._planner.require_kernels(self._step_options(None))
-        self._reducer = self._find_reducer()
-        self._reducer.check_optimizers(optimizers, warner)
-        self._ranks = self._reducer.ranks
-        if self.pipeline_group is not None:
-            self._ranks.stages = Ranks([self.pipeline_group], self._device)
-        warn_if_idle(self.scheduler, optimizers)
-        self._wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
-        self._stats, self._inspector = RunningStats(module), Inspector(parameters, warner)
-        self._monitor, self._deferred = Monitor(parameters, self._ranks, warner), DeferredCalls()
-        self._post_step = PostStep(self._monitor, self._reducer, self._device, self.scheduler)
-        self._data_writes, self._idle_clip_fn = DataWriteCheck(parameters, warner), False
-        self._accumulator = Accumulator(parameters, self._reducer, self._device, warner)
-        # Last, because these are the first to change anything of the user's.
-        parameters.refresh()
-        self._accumulator.set_steps(self.accum_steps)
-        self._data_writes.remember()
-        self._built_on_meta = self._device.type == "meta" or any(x.optimizer_param.is_meta for x in parameters.masters)
-        if self.master_weights is None:
-            self._inspector.check_masters()
+    # Assigning and copying, and what the stages are given.
 
     def __setattr__(self, name: str, value: Any) -> None:
         built = "_accumulator" in vars(self) and not name.startswith("_")
@@ -464,7 +543,7 @@ class Updater:
         if built and name == "ema" and self._parameters.model is not self.model:
             check_ema_covers(value, self._parameters.model)
         super().__setattr__(name, value)
-        if built and name == "accum_steps":
+        if built and name == "accum_steps" and self._refusal != _CLOSED:
             self._accumulator.set_steps(value)
         elif built and name == "scheduler":
             self._post_step.schedulers = value
@@ -492,8 +571,41 @@ class Updater:
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
         """Ctrl-C and a handler that saves the run wait for the end of this block, in which autograd is off."""
+        self._check_usable()
         with hold_signals(), no_grad_no_autocast(self._device):
             yield
+
+    @contextmanager
+    def _on_weights(self) -> Iterator[None]:
+        """For a public method that reads or writes the weights."""
+        with self._changing_state():
+            self._reducer.reshard()
+            self._parameters.refresh()
+            try:
+                yield
+            finally:
+                torch.clear_autocast_cache()
+
+    @contextmanager
+    def _refusing(self, reason: str) -> Iterator[None]:
+        self._refusal = reason
+        try:
+            yield
+        finally:
+            self._refusal = None
+
+    def _check_usable(self) -> None:
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+
+    def _average(self, index: int) -> dict[Storage, Tensor]:
+        check_count("average", index, least=0)
+        if index >= len(self.averages):
+            raise IndexError(
+                f"There is no average {index}, since the updater has {len(self.averages)}. Pass averages=."
+            )
+        self._post_step.apply_outcome()
+        return self._averages.started(index, self.num_updates)
 
     def _find_reducer(self) -> Reducer:
         return find_reducer(self._parameters.model, self._optimizers, self._device)
@@ -511,7 +623,8 @@ class Updater:
         return Backend(self._device, self._runs_ahead, self._kernels().kernels)
 
     def _step_options(self, ema: EmaStep | None) -> StepOptions:
-        return StepOptions(self.fuse, self._kernels(), self._device, ema.averages if ema else NO_AVERAGES)
+        averages = self._averages.values[0] if self._averages else ema.averages if ema else NO_AVERAGES
+        return StepOptions(self.fuse, self._kernels(), self._device, averages)
 
     def _changes_gradients(self) -> bool:
         """Whether a transform or the clip works on the gradients themselves. A norm clip only changes their divisor."""
@@ -520,7 +633,9 @@ class Updater:
     def _parts(self) -> Parts:
         self._post_step.finish()
         self._parameters.refresh()
-        return Parts(self._accumulator, self._post_step, self._stats, self.scaler, self.transforms, self.ema)
+        return Parts(
+            self._accumulator, self._post_step, self._stats, self.scaler, self.transforms, self.ema, self._averages
+        )
 
     def _refuse_closure_optimizers(self) -> None:
         if self._wants_closure:

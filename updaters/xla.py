@@ -83,6 +83,7 @@ class UpdaterXla(Updater):
         """`_step` does that later, unless the user's code would run before then, and might look at the count."""
         users_code = need_gradients(self.transforms) or callable(self.clip_fn) or self.clip_params_fn is not None
         users_code = users_code or any(not is_torchs_own(each) or has_hooks(each) for each in self._optimizers)
+        users_code = users_code or self._averages.needs_count
         if users_code or self._inspector.is_due(self.watch_every) or not can_step_ahead(self._post_step):
             super()._finish_previous_update()
 

@@ -189,7 +189,7 @@ def to_meta(tensors, key):
 
 
 DAMAGE = {
-    "format version is 3": lambda state: state["updater"].update(version=3),
+    "format version is 4": lambda state: state["updater"].update(version=4),
     r"0\.weight has shape": lambda state: state["updater"]["parameters"][0].__setitem__(1, [9]),
     "exp_avg of parameter 4": lambda state: state["optimizer"]["state"][4].update(exp_avg=torch.ones(9)),
     "groups of sizes": lambda state: state["optimizer"]["param_groups"][0]["params"].pop(),

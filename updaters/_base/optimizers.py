@@ -11,6 +11,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from .scalars import Scalar
 
+_PACKAGE = __name__.partition(".")[0] + "."
+
 State = dict[str, Any]
 Hooks = list[Callable[..., object]]
 
@@ -44,10 +46,16 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 def step_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
-    """The hooks that run before `step`, and those that run after it."""
+    """The user's hooks that run before `step`, and those that run after it."""
     before = [*_global_optimizer_pre_hooks.values(), *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()]
     after = [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values(), *_global_optimizer_post_hooks.values()]
-    return before, after
+    return [hook for hook in before if not str(getattr(hook, "__module__", "")).startswith(_PACKAGE)], after
+
+
+def remove_hooks(table: dict[int, Any], *hooks: Callable[..., object]) -> None:
+    """From one of the tables in which an optimizer or a module keeps its hooks."""
+    for key in [key for key, hook in table.items() if hook in hooks]:
+        del table[key]
 
 
 def rate_of(group: State) -> Scalar:

@@ -24,12 +24,13 @@ from .._post_step.schedulers import timm_schedulers
 from .._weights.batchnorm import STATISTICS
 from .._weights.eight_bit import has_eight_bits
 from .._weights.eight_bit_state import check_like, has_more_digits, with_memory_order
+from ..averages import describe
 from .damage import check_contents, check_order, check_values, count_states, read_orders, warn_of_odd_values
 from .optimizer_state import OptimizerLoad, copy_for
 from .parts import Parts
 from .placeholders import drop_placeholders
 
-_VERSIONS = (1, 2)
+_VERSIONS = (1, 2, 3)
 _REST = "The rest stays as it was built, and with no scheduler the learning rate stays at its saved value."
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 
@@ -77,6 +78,7 @@ class _Load:
         self._window.count = 0
         self._masters: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor] = {}
+        self._averages: list[dict[int, Tensor]] = []
         check_values({"optimizer": self._saved, "updater": own})
         if own is not None:
             self._check_own(own)
@@ -121,11 +123,20 @@ class _Load:
                     "so make one update before loading"
                 )
         self._masters = self._by_index("master weight", own.get("masters", {}), _try_copy)
+        self._check_averages(own.get("averages", []))
         if own["window"] is not None:
             if parts.accumulator.reducer.ranks.many:
                 raise ValueError("it has an open window, which ranks cannot share; call flush() before saving")
             self._gradients = self._by_index("gradient", own["window"].get("gradients", {}), copy_for)
             self._window.load_state_dict(own["window"])
+
+    def _check_averages(self, saved: list[State]) -> None:
+        then, now = [entry["setting"] for entry in saved], list(map(describe, self._parts.averages.settings))
+        if then != now:
+            self._mismatches.append(f"it has the averages {then}, and the updater has {now}")
+        for entry in saved[: len(now)]:
+            started = {str(index): entry["values"][str(index)] for index in entry["started"]}
+            self._averages.append(self._by_index("average", started, copy_for))
 
     def _check_ema(self, saved: State) -> None:
         ema = self._parts.ema.state_dict()  # With its `_metadata`, without which some modules refuse to load.
@@ -145,7 +156,7 @@ class _Load:
         for at, (optimizer, saved) in enumerate(zip(optimizers, self._saved, strict=True)):
             # torch's way to load in another order is a hook, which cannot reorder our part.
             hooked = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None) and not has_eight_bits(optimizer)
-            if self._masters or self._gradients or (saved.get("state") and not hooked):
+            if self._masters or self._gradients or any(self._averages) or (saved.get("state") and not hooked):
                 check_order(orders["names"], self._parts.names())
                 check_order(_names(saved.get("param_groups", [])), _names(optimizer.param_groups))
             for index, entry in saved.get("state", {}).items() if orders["memory"] else ():
@@ -216,6 +227,8 @@ class _Load:
             if index in self._gradients:
                 storage.grad = copy_for(self._gradients[index], storage.optimizer_param, storage.gradient_dtype)
             storage.load(self._entries.get(storage.param, {}), self._masters.get(index))
+        if own is not None:
+            parts.averages.load([{storages[at]: value for at, value in each.items()} for each in self._averages])
         for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
             group.update(rates)
         if parts.scaler is not None and self._scaler:
@@ -239,6 +252,7 @@ class _Load:
         weights = dict(parts.ema.named_parameters()) if self._ema else {}
         others = {
             "masters": self._masters,
+            "averages": self._averages,
             "ema": {key: value for key, value in self._ema.items() if key in weights or key.endswith(STATISTICS)},
             "window": {key: (own.get("window") or {}).get(key) for key in ("scale", "peak", "shares")},
             "running_stats": own.get("running_stats"),

@@ -8,6 +8,7 @@ from .._base.checks import as_tuple
 from .._gradients.accumulator import Accumulator
 from .._post_step.ema import Ema
 from .._post_step.post_step import PostStep
+from .._step.averages import Averages
 from .._weights.batchnorm import RunningStats
 from ..scaler import LossScaler
 from ..transforms import Transform
@@ -21,6 +22,7 @@ class Parts:
     scaler: LossScaler | None
     transforms: Sequence[Transform]
     ema: Ema
+    averages: Averages
 
     def __post_init__(self) -> None:
         self.parameters = self.accumulator.parameters

@@ -29,9 +29,9 @@ def add_placeholders(optimizer: Optimizer, saved: State, parameters: Parameters)
     shared = Snapshot(optimizer, values=False)
     held = [(group, tensor) for group in optimizer.param_groups for tensor in group["params"]]
     for index, (group, tensor) in enumerate(held):
-        if not tensor.requires_grad or saved["state"].get(index):
+        storage, existing = parameters.by_id[id(tensor)], saved["state"].get(index)
+        if not tensor.requires_grad or (existing and not storage.needs_kernels):
             continue
-        storage = parameters.by_id[id(tensor)]
         if storage.needs_kernels:
             state, groups = storage.prepare_state(RULES[type(optimizer)], group), optimizer.param_groups
         else:
@@ -39,7 +39,8 @@ def add_placeholders(optimizer: Optimizer, saved: State, parameters: Parameters)
         if state:
             saved["state"][index] = state
             _OFFERED.update({id(each): each for each in reachable(state) if isinstance(each, Tensor)})
-            added.append(index)
+            if not existing:  # 8-bit state that holds only an imported weight's extra digits is no placeholder.
+                added.append(index)
         for number, (saved_group, stepped) in enumerate(zip(saved["param_groups"], groups, strict=True)):
             for key in sorted(stepped.keys() - saved_group.keys()):  # Lamb and Adan count their steps here.
                 saved_group[key] = stepped[key]

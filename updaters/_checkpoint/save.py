@@ -3,8 +3,9 @@
 import copy
 
 from .._base.optimizers import State
-from .._base.tensors import copy_like, is_dtensor
+from .._base.tensors import copy_like
 from .._base.warnings import warn
+from ..averages import describe
 from .damage import count_states, write_records
 from .parts import Parts
 from .placeholders import add_placeholders
@@ -14,14 +15,12 @@ def save(parts: Parts, several: bool) -> State:
     """Large tensors are shared with the run, as in torch's own `state_dict`."""
     parameters, storages = parts.parameters, parts.parameters.storages
     optimizers = [optimizer.state_dict() for optimizer in parameters.optimizers]
-    sharded = any(is_dtensor(storage.param) for storage in storages)
+    sharded = parameters.sharded
     own: State = {
         "version": 1,
         "num_updates": parts.post_step.num_updates,
         "nonfinite_streak": parts.post_step.monitor.streak,
-        "parameters": [
-            [str(storage.optimizer_param.dtype), list(storage.optimizer_param.shape)] for storage in storages
-        ],
+        "parameters": [[str(x.optimizer_param.dtype), list(x.optimizer_param.shape)] for x in storages],
         "state_counts": list(map(count_states, optimizers)),
         "placeholders": [[] for _ in optimizers],
         "masters": {str(at): master for at, storage in enumerate(storages) if (master := storage.save()) is not None},
@@ -30,6 +29,8 @@ def save(parts: Parts, several: bool) -> State:
         "ema": None if parts.ema is None else dict(parts.ema.state_dict()),
     }
     own.update(parameters.format)
+    if parts.averages:
+        own.update(version=3, averages=_save_averages(parts))
     for kind, helpers in parts.helpers.items():
         own[kind] = [{"class": type(each).__name__, "state": copy.deepcopy(each.state_dict())} for each in helpers]
     write_records(own, optimizers, parts.names())
@@ -42,6 +43,23 @@ def save(parts: Parts, several: bool) -> State:
     if parts.scaler is not None:
         state["grad_scaler"] = parts.scaler.state_dict()
     return state
+
+
+def _save_averages(parts: Parts) -> list[State]:
+    """One that has seen no update is there all the same, as room for torch.distributed.checkpoint to fill."""
+    averages, count, saved = parts.averages, parts.post_step.num_updates, []
+    averages.prepare(count)
+    indices = {storage: index for index, storage in enumerate(parts.parameters.storages)}
+    for index, (setting, values) in enumerate(zip(averages.settings, averages.values, strict=True)):
+        started = [indices[storage] for storage in averages.started(index, count)]
+        saved.append(
+            {
+                "setting": describe(setting),
+                "started": started,
+                "values": {str(indices[x]): value for x, value in values.items()},
+            }
+        )
+    return saved
 
 
 def _save_window(parts: Parts) -> State | None:

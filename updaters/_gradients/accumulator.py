@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.contexts import phase
-from .._base.scalars import Scalar, at_least, is_one, nonfinite, over, where
+from .._base.scalars import Scalar, as_tensor, at_least, is_one, nonfinite, over, where
 from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
 from .._ranks.reducer import Reducer
@@ -37,7 +37,7 @@ class Accumulator:
         """The number of the current call, for the report."""
         self.in_graph = False
         """Whether the window's gradients are differentiable."""
-        self._steps = 1
+        self._device, self._steps, self._has_loss = device, 1, True
         self._grad_count = 0  # How many parameters had a gradient after the window's last backward pass.
         self._step_markers: tuple[object, object] | None = None
         self._failed = False
@@ -90,7 +90,7 @@ class Accumulator:
         mean = reduction == "mean" if reduction else weighted or self._steps > 1
         unit = self._steps if mean and not self.parameters.halves else 1
         self.window.start(mean=mean, unit=unit, scale=scale, weighted=weighted)
-        self.in_graph = False
+        self.in_graph, self._has_loss = False, True
 
     def add(
         self, loss: Tensor, weight: Scalar | None, options: Mapping[str, Any], backend: Backend, ends: bool
@@ -138,7 +138,7 @@ class Accumulator:
             self._step_markers = self._read_step_markers()
             self._prepare_reducer()
 
-    def adopt(self, loss: Tensor) -> None:
+    def adopt(self, loss: Tensor | None) -> None:
         """Make a window of the gradients that someone else's backward passes have left."""
         if self.reducer.ranks.has_unseen_ranks():
             self._warner.once(
@@ -149,7 +149,8 @@ class Accumulator:
         self.call += 1
         self.parameters.refresh()
         self.open("sum", 1.0, weighted=False)
-        self._count(loss, 1.0)
+        self._has_loss = loss is not None
+        self._count(as_tensor(0.0, self._device, torch.float32) if loss is None else loss, 1.0)
 
     def reduce(self, backend: Backend) -> None:
         """Average over the ranks what no wrapper has averaged in the backward pass."""
@@ -171,12 +172,13 @@ class Accumulator:
             norm = grads.local_norm(order) if measured else 0.0
             norm, (shares, losses), (culprit,) = ranks.pool(norm, order, window.totals(norm), [self._culprit(grads)])
             loss, divisor, empty = window.close(shares, losses, pool_loss)
+            parts = losses, shares if window.mean else 1.0, self._has_loss
             norm, losses = ranks.join_stages(over(norm, divisor), order, losses)
             if self.in_graph:
                 grads.multiply_in_graph(1 / divisor)
             else:
                 grads.divisor = backend.to_scalar(divisor)
-        update = Update(grads, loss, losses, window.scale, order, checked, window.history, culprit=culprit)
+        update = Update(grads, loss, losses, window.scale, order, checked, window.history, parts, culprit=culprit)
         update.empty = backend.to_scalar(empty)  # type: ignore[assignment]
         update.skip_if(update.empty)
         if measured:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import brief, check_callable
-from .._base.scalars import Flag, as_tensor, either, nonfinite
+from .._base.scalars import Flag, as_tensor, either, nonfinite, nonzero, over
 from .._base.tensors import is_dtensor
 from .._ranks.ranks import Ranks
 from .._weights.parameters import Parameters
@@ -29,22 +29,22 @@ def need_gradients(transforms: Sequence[Transform]) -> bool:
     return any(type(transform) is not SkipSpikes for transform in transforms)
 
 
-def run_transforms(transforms: Sequence[Transform], update: Update, parameters: Parameters, ranks: Ranks) -> None:
+def run_transforms(
+    transforms: Sequence[Transform], update: Update, parameters: Parameters, ranks: Ranks, count: int
+) -> None:
     """Run them in order, and bring the update's norm and skip flag up to date."""
     grads, norm, order = update.grads, update.norm, update.order
     assert norm is not None
+    loss = update.loss  # `SkipSpikes` does not look at it.
     if need_gradients(transforms):
         grads.expose_unscaled_grads()
+        loss = _common_loss(update, ranks)
 
     def named() -> Iterator[tuple[str, Tensor]]:
-        return (
-            (storage.name, storage.optimizer_param)
-            for storage in parameters.in_model_order()
-            if storage.grad is not None
-        )
+        return ((x.name, x.optimizer_param) for x in parameters.in_model_order() if x.grad is not None)
 
     bad = as_tensor(nonfinite(norm), grads.backend.device, torch.bool)
-    gradients = Gradients(grads.reported(norm), bad, named)
+    gradients = Gradients(grads.reported(norm), bad, named, loss, count)
     veto: Flag = False
     for transform in transforms:
         if (answer := _ask(transform, gradients)) is not None:
@@ -59,6 +59,15 @@ def run_transforms(transforms: Sequence[Transform], update: Update, parameters: 
         update.set_norm(norm)
         veto = votes > 0
     update.skip_if(veto)
+
+
+def _common_loss(update: Update, ranks: Ranks) -> Tensor:
+    losses, shares, passed = update.loss_parts
+    loss = over(losses, nonzero(shares))
+    if ranks.stages is not None:
+        total, count = ranks.stages.pool(0.0, 2, [loss, float(passed)]).means
+        loss = total / nonzero(count)
+    return as_tensor(loss, update.loss.device, update.loss.dtype, copy=True)
 
 
 def _ask(transform: Transform, gradients: Gradients) -> Tensor | None:

@@ -31,6 +31,8 @@ class Update:
     order: float
     checks_finite: bool
     history: History
+    loss_parts: tuple[Scalar, Scalar, bool]
+    """The ranks' mean of the window's losses, what that is to be divided by, and whether a loss was passed at all."""
     first_norm: Scalar | None = None
     """None if nothing needs a norm."""
     norm: Scalar | None = None

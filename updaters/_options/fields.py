@@ -26,9 +26,19 @@ from .._gradients.clipping import MODES
 from .._gradients.transforming import check_transforms
 from .._post_step.ema import check_ema
 from .._post_step.schedulers import check_scheduler
+from ..averages import Average
 from ..scaler import LossScaler
 
-_FIXED = ("model", "optimizer", "precision", "scaler_kwargs", "master_weights", "state_bits", "pipeline_group")
+_FIXED = (
+    "model",
+    "optimizer",
+    "precision",
+    "scaler_kwargs",
+    "master_weights",
+    "state_bits",
+    "pipeline_group",
+    "averages",
+)
 _OTHER_NAMES = {
     **dict.fromkeys(("clip_grad", "grad_clip", "max_norm", "max_grad_norm", "gradient_clip_val"), "clip_value"),
     **dict.fromkeys(("grad_accum_steps", "accumulation_steps", "gradient_accumulation_steps"), "accum_steps"),
@@ -123,6 +133,11 @@ def _check_state_bits(name: str, value: object) -> None:
         raise ValueError(f"{name}={value!r} is not supported. Pass 32 or 8.")
 
 
+def _check_averages(name: str, value: object) -> None:
+    if not isinstance(value, list | tuple) or not all(isinstance(each, Average) for each in value):
+        raise TypeError(f"{name}={brief(value)} is not a sequence of Average. Pass a list, as in [Average(0.999)].")
+
+
 def _check_group(name: str, value: object) -> None:
     if not torch.distributed.is_available() or not isinstance(value, torch.distributed.ProcessGroup):
         raise TypeError(
@@ -132,7 +147,7 @@ def _check_group(name: str, value: object) -> None:
 
 
 _FLAGS = ("create_graph", "skip_nonfinite")
-_REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_bits")
+_REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_bits", "averages")
 _CHECKS: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys((*_FLAGS, "after_step_closure", "master_weights"), check_flag),
     **dict.fromkeys(("accum_steps", "max_skips", "watch_every"), check_count),
@@ -149,4 +164,5 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
     "transforms": check_transforms,
     "state_bits": _check_state_bits,
     "pipeline_group": _check_group,
+    "averages": _check_averages,
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .._base.optimizers import remove_hooks
 from .._base.tensors import is_dtensor
 from .._weights.parameters import Parameters
 from .averaging import all_reduce_mean, average_gradients, sparse_weights
@@ -15,6 +16,7 @@ from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
 
 _ARMED = "_updaters_armed"
+REPLICATE_HOOKS = "_updaters_hooks"
 
 
 def note_forward(wrapper: DistributedDataParallel, *_: object) -> None:
@@ -122,6 +124,22 @@ class DdpReducer(Reducer):
         finally:
             self._muted -= 1
             self._steer()
+
+    @contextmanager
+    def evaluation(self) -> Iterator[None]:
+        flags = [wrapper.require_forward_param_sync for wrapper in self._wrappers]
+        try:
+            yield
+        finally:
+            for wrapper, flag in zip(self._wrappers, flags, strict=True):
+                wrapper.require_forward_param_sync = flag
+
+    def close(self) -> None:
+        for wrapper in self._wrappers:
+            remove_hooks(wrapper._forward_hooks, note_forward)
+            remove_hooks(wrapper.module._forward_hooks, *vars(wrapper).pop(REPLICATE_HOOKS, ()))
+            vars(wrapper).pop(_ARMED, None)
+            wrapper.require_backward_grad_sync = True
 
     def owes_average(self) -> bool:
         return self.ranks.many and bool(self._unreduced())

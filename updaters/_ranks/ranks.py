@@ -1,8 +1,8 @@
 """How the ranks that train one model agree on numbers."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -65,6 +65,21 @@ class Ranks:
             return norm, value
         pooled = self.stages.pool(norm, order, [value])
         return pooled.norm * self.stages.count ** (1 / order), pooled.means[0]
+
+    @contextmanager
+    def failing_together(self, collective: bool, action: str) -> Iterator[None]:
+        """If the block raises on one rank, it does on all, so that none goes on alone."""
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            if collective and self.largest(float(failed)) and not failed:
+                raise ValueError(f"{action} failed on another rank, whose error names the cause. Nothing has changed.")
+
+    def is_first(self) -> bool:
+        """Among these ranks, or if the model shows no sign of any, in the whole job."""
+        return dist.get_rank() == 0 if self.has_unseen_ranks() else not any(map(dist.get_rank, self._groups))
 
     def has_unseen_ranks(self) -> bool:
         """Whether this job has other ranks, of which the model shows no sign."""

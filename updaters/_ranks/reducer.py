@@ -81,5 +81,12 @@ class Reducer:
     def reshard(self) -> None:
         """Drop gathered copies of the weights, which would hide the real ones or outlive a change to them."""
 
+    def evaluation(self) -> AbstractContextManager[None]:
+        """Around forward passes that are to leave no trace in the wrapper."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Give the wrapper back as the user made it."""
+
     def reset(self, failed: bool) -> None:
         """Forget the window. `failed` says that a backward pass ended in an exception."""

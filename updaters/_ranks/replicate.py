@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .ddp import note_forward
+from .ddp import REPLICATE_HOOKS, note_forward
 
 
 def replicated_modules(model: nn.Module) -> list[nn.Module]:
@@ -20,7 +20,8 @@ def wrapper_of(module: nn.Module) -> DistributedDataParallel:
     state = sys.modules["torch.distributed._composable.replicate"].replicate.state(module)
     if not state.has_initialized:
         state.lazy_init()
-    module.register_forward_hook(partial(_after_forward, state))
+    module.register_forward_hook(hook := partial(_after_forward, state))
+    vars(state._ddp).setdefault(REPLICATE_HOOKS, []).append(hook)
     return state._ddp
 
 

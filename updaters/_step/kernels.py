@@ -15,7 +15,6 @@ from .._base.tensors import HALF, copy_like, local, overlapping
 from .._kernels import reference
 from .._kernels.job import DTYPES, Batch, Job, Kernels, addresses_of, have_memory, is_dense
 from .._rules import Rule
-from .._weights.eight_bit import refuse_step
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .batched import BatchStepper
@@ -41,7 +40,7 @@ class KernelStepper(BatchStepper):
         self._kernels, self._device = kernels or reference, device
         self.is_required = bool(parameters.storage_class(optimizer).needs_kernels)
         # Only where no other step could take over does this one get an optimizer that has hooks.
-        self._hooks = [[hook for hook in hooks if hook is not refuse_step] for hooks in step_hooks(optimizer)]
+        self._hooks = step_hooks(optimizer)
         self.runs_user_code = any(self._hooks)
         self.can_divide = self.can_split = not self.runs_user_code
         self._ema_rate: float | None = None

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._base.optimizers import remove_hooks
+
 
 def place_counters(optimizer: Optimizer) -> None:
     """Put them where each group's flags say, which torch does not do by itself."""
@@ -32,6 +34,12 @@ def save_counters_on_host(optimizer: Optimizer) -> None:
     """From now on, leave `optimizer.state_dict()` as a plain loop would have written it."""
     if _to_host not in optimizer._optimizer_state_dict_post_hooks.values():
         optimizer.register_state_dict_post_hook(_to_host, prepend=True)
+
+
+def give_counters_back(optimizer: Optimizer) -> None:
+    if _to_host in getattr(optimizer, "_optimizer_state_dict_post_hooks", {}).values():
+        place_counters(optimizer)
+        remove_hooks(optimizer._optimizer_state_dict_post_hooks, _to_host)
 
 
 def _to_host(_: Optimizer, saved: dict[str, Any]) -> None:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base.optimizers import State, optimizer_params
+from .._base.optimizers import State, optimizer_params, remove_hooks
 from .._base.tensors import HALF, local, merged
 from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
 from .eight_bit_state import (
     drop_replaced_codes,
+    from_eight_bit,
     has_moment,
     has_more_digits,
     join_weight,
@@ -76,6 +77,26 @@ class EightBitStorage(Storage):
                 optimizer.register_state_dict_pre_hook(_encode_assigned)
                 optimizer.register_load_state_dict_pre_hook(_refuse_load)
 
+    @classmethod
+    def detach(cls, storages: Sequence["EightBitStorage"], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        for storage in storages:
+            state, optimizer = storage._state(), storage.optimizer
+            drop_replaced_codes(state)
+            _replace(state, from_eight_bit(state, storage.param, RULES[type(optimizer)].counts_steps))
+            if state.keys() <= {"step"}:  # It held only the weight's extra digits.
+                optimizer.state.pop(storage.param, None)
+        for optimizer in optimizers:
+            for table in ("step_pre", "load_state_dict_pre", "state_dict_pre"):
+                remove_hooks(
+                    getattr(optimizer, f"_optimizer_{table}_hooks", {}), refuse_step, _refuse_load, _encode_assigned
+                )
+
+    def write(self, value: Tensor) -> None:
+        self.param.copy_(value)
+        if self.dtype in HALF and (self.param.requires_grad or self._state()):
+            digits = to_eight_bit({"master": value}, self.param, moments=())
+            self.optimizer.state[self.param].update({**digits, "step": self._state().get("step", digits["step"])})
+
     def read(self) -> Tensor:
         state = self._state()
         if "master" in state:
@@ -133,7 +154,7 @@ def has_eight_bits(optimizer: Optimizer) -> bool:
 def refuse_step(optimizer: Optimizer, *_: object) -> None:
     raise RuntimeError(
         f"This {type(optimizer).__name__} keeps 8-bit state, which its own step() cannot read. Call "
-        "updater.apply(loss), or load the updater's state into one with state_bits=32."
+        "updater.apply(loss), or updater.close() to get the plain optimizer back."
     )
 
 

@@ -210,7 +210,7 @@ def _extra_bits(master: Tensor | None, weight: Tensor) -> Tensor:
     if master is None:
         return bits
     for target, values in _pieces(bits, _laid_out(master, weight, torch.float32)):
-        rounded, extra = encode_weight(values, weight.dtype, None)
+        rounded, extra = encode_weight(values, weight.dtype, values.new_full((), 128, dtype=torch.int32))  # Nearest.
         # The model's weight was rounded by torch, which breaks a tie toward even and not away from zero.
         target.copy_(torch.where(rounded == values.to(weight.dtype), extra, 127))
     return bits

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from .._base.optimizers import remove_hooks
 from .._base.tensors import is_dtensor
 
 # By the `id` of the weight, which its storage keeps alive. It is only looked into, so threads need no lock.
@@ -24,6 +25,15 @@ def watch_loads(model: nn.Module, storages: Sequence[Any]) -> None:
             module.register_load_state_dict_post_hook(merge_load)
             if any(map(is_dtensor, mastered)):
                 module.register_state_dict_post_hook(share_versions)
+
+
+def stop_watching_loads(model: nn.Module, storages: Sequence[Any]) -> None:
+    for storage in storages:
+        _WATCHING.pop(id(storage.param), None)
+    for module in model.modules():
+        if not any(id(weight) in _WATCHING for weight in module.parameters(recurse=False)):
+            remove_hooks(module._load_state_dict_post_hooks, merge_load)
+            remove_hooks(module._state_dict_hooks, share_versions)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """float32 master weights for half-precision parameters."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +10,16 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
-from .._base.optimizers import State, is_second_order
+from .._base.optimizers import State, is_second_order, remove_hooks
 from .._base.snapshot import reachable
 from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged, storage_id
 from .eight_bit_state import join_weight
-from .load_hooks import watch_loads
+from .load_hooks import stop_watching_loads, watch_loads
 from .storage import Storage
 
 logger = logging.getLogger("updaters")
 
-_MARK = "_updaters_master"
+_MARK = "_updaters_master"  # An attribute of each master, which holds the model's parameter.
 _LOADED = -1  # No tensor has this version, so a loaded master is always compared with its parameter.
 
 
@@ -60,20 +61,34 @@ class MasterStorage(Storage):
         """Put the masters in the parameters' places wherever the optimizers refer to them, and widen their state."""
         _check_optimizers(optimizers)
         masters = {id(storage.param): storage.optimizer_param for storage in storages}
-        for container in list(reachable(optimizers)):
-            if isinstance(container, list):
-                container[:] = [masters.get(id(item), item) for item in container]
-            elif isinstance(container, dict) and any(id(x) in masters for x in (*container, *container.values())):
-                items = list(container.items())
-                container.clear()
-                for key, value in items:
-                    value = _widen(value) if id(key) in masters else masters.get(id(value), value)
-                    container[masters.get(id(key), key)] = value
-        for master in masters.values():
-            setattr(master, _MARK, True)
+        _replace(optimizers, masters, lambda _, value: value.float() if value.dtype in HALF else value)
+        for storage in storages:
+            setattr(storage.optimizer_param, _MARK, storage.param)
+        for optimizer in _with_hook_tables(optimizers):
+            if _refuse_own_step not in optimizer._optimizer_step_pre_hooks.values():
+                optimizer.register_step_pre_hook(_refuse_own_step)
+                optimizer.register_state_dict_pre_hook(_refuse_lookup_by_model)
         watch_loads(model, storages)
         count = sum(local(master).numel() for master in masters.values())
         logger.info("Keeping float32 masters for %d half-precision values: %.1f MiB.", count, count * 4 / 2**20)
+
+    @classmethod
+    def detach(cls, storages: Sequence["MasterStorage"], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        def narrowed(param: Tensor, value: Tensor) -> Tensor:  # Scalars such as `step` stay in float32.
+            return value.to(param.dtype) if value.dtype is torch.float32 and (value.ndim or not param.ndim) else value
+
+        sync_masters(storages)
+        _replace(optimizers, {id(storage.optimizer_param): storage.param for storage in storages}, narrowed)
+        for optimizer in _with_hook_tables(optimizers):
+            remove_hooks(optimizer._optimizer_step_pre_hooks, _refuse_own_step)
+            remove_hooks(optimizer._optimizer_state_dict_pre_hooks, _refuse_lookup_by_model)
+        stop_watching_loads(model, storages)
+
+    def write(self, value: Tensor) -> None:
+        self.optimizer_param.copy_(value)
+        self._extra_bits = None
+        write_to_model([self])
+        self._note_merge()
 
     def merge(self) -> None:
         """Take in a load or a clamp of the parameter. Elements that it left alone keep their extra digits."""
@@ -115,6 +130,9 @@ class MasterStorage(Storage):
         self._note_merge()
 
     def save(self) -> Tensor:
+        return self.read_merged()
+
+    def read_merged(self) -> Tensor:
         """The master as a merge would leave it. The live one stays, since the write may be about to be taken back."""
         if self.only_model_was_written() and self._extra_bits is not None:
             self.merge()
@@ -196,12 +214,48 @@ def _local_memory(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def _widen(state: object) -> object:
-    if isinstance(state, dict):
-        return {key: _widen(value) for key, value in state.items()}
-    if isinstance(state, list):
-        return [_widen(value) for value in state]
-    return state.float() if isinstance(state, Tensor) and state.dtype in HALF else state
+def _replace(optimizers: Sequence[Optimizer], new: dict[int, Tensor], cast: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Put the `new` tensors in the places of those with these ids, and `cast(new tensor, value)` their state."""
+
+    def converted(param: Tensor, state: object, key: object = None) -> object:
+        if isinstance(state, dict):
+            return {name: converted(param, value, name) for name, value in state.items()}
+        if isinstance(state, list):
+            return [converted(param, value) for value in state]
+        return cast(param, state) if isinstance(state, Tensor) and key not in ("step", "mu_product") else state
+
+    for container in [each for each in reachable(optimizers) if isinstance(each, list | dict)]:
+        if isinstance(container, list):
+            container[:] = [new.get(id(item), item) for item in container]
+        elif any(id(item) in new for item in (*container, *container.values())):
+            for key in list(container):  # Each is taken out and put back, which keeps their order.
+                value = container.pop(key)
+                value = converted(new[id(key)], value) if id(key) in new else new.get(id(value), value)
+                container[new.get(id(key), key)] = value
+
+
+def _with_hook_tables(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    tables = "_optimizer_step_pre_hooks", "_optimizer_state_dict_pre_hooks"
+    return [x for x in reachable(optimizers) if isinstance(x, Optimizer) and vars(x).keys() >= set(tables)]
+
+
+def _refuse_own_step(optimizer: Optimizer, *_: object) -> None:
+    """A backward pass leaves its gradients on the model, and only an updater takes them to the masters."""
+    masters = [param for group in optimizer.param_groups for param in group["params"] if is_master(param)]
+    if all(x.grad is None for x in masters) and any(getattr(x, _MARK).grad is not None for x in masters):
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} holds an updater's master weights, which have no gradients, so its own "
+            "step() would train nothing. Call updater.apply(loss), or updater.close() to get the plain optimizer back."
+        )
+
+
+def _refuse_lookup_by_model(_: Optimizer) -> None:
+    """That function calls `state_dict()`, and then fails with a bare KeyError."""
+    if any(frame.f_code.co_name == "_get_optim_state_dict" for frame, _ in traceback.walk_stack(None)):
+        raise RuntimeError(
+            "get_optimizer_state_dict looks for the model's parameters in the optimizer, which holds master weights in "
+            "their places. Call updater.save(folder), or pass master_weights=False."
+        )
 
 
 def _check_optimizers(optimizers: Sequence[Optimizer]) -> None:

@@ -38,7 +38,7 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
     if any(map(is_master, held)) or any(map(has_eight_bits, optimizers)):
         raise ValueError(
             "optimizer already holds the master weights or the 8-bit state of another updater, and an optimizer has "
-            "one updater. Keep using that one, or build a new optimizer."
+            "one updater. Keep using that one, or call its close() first."
         )
     if trains_none_of(module, held):
         raise ValueError(
@@ -85,13 +85,27 @@ def check_still_on_meta(model: nn.Module) -> None:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile` and DDP."""
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif "_orig_mod" in dict(model.named_children()):
-            model = model.get_submodule("_orig_mod")
-        else:
-            return model
+    while (inner := _wrapped_name(model)) is not None:
+        model = model.get_submodule(inner)
+    return model
+
+
+def wrapper_prefixes(model: nn.Module) -> list[tuple[str, str]]:
+    """For each `torch.compile` and DDP in the model, its prefix in a `state_dict()` and that of the module inside it.
+
+    Inner ones come first.
+    """
+    prefixes = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if (inner := _wrapped_name(module)) is not None:
+            prefixes.append((f"{name}." if name else "", f"{name}.{inner}.".lstrip(".")))
+    return prefixes[::-1]
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
 def places(model: nn.Module) -> list[Place]:

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from .._base.guards import Guard, holds, make_guard, same_objects
 from .._base.optimizers import optimizer_params
+from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
+from .counters import give_counters_back
 from .eight_bit import EightBitStorage
 from .masters import MasterStorage
 from .model import trains_none_of
@@ -65,6 +67,10 @@ class Parameters:
         self._index()
         self._attach([*self.storages, *self.masters])
 
+    @property
+    def sharded(self) -> bool:
+        return any(is_dtensor(storage.param) for storage in self.storages)
+
     def check(self, exposed: bool = False) -> None:
         """Refuse what cannot be stored as the fields ask. `exposed`: the user's code will get the gradients."""
         for cls in self._classes:
@@ -111,6 +117,17 @@ class Parameters:
                 "The model became float16 after the updater was built, so it has no loss scaler, and small "
                 "gradients will underflow. Cast the model first.",
             )
+
+    def detach(self) -> None:
+        """Give the optimizers back as plain torch would have them. Nothing is trained from here on."""
+        for cls, alike in _by_class([*self.storages, *self.masters]).items():
+            cls.detach(alike, self.model, self.optimizers)
+        for optimizer in self.optimizers:
+            give_counters_back(optimizer)
+        for storage in [*self.storages, *self.masters]:  # They stay, since the report knows parameters by them.
+            storage.optimizer_param, storage.grad_owner, storage.spare = storage.param, storage.param, None
+        self.masters, self._listed, self._guarded = [], [], []
+        self._index()
 
     def drop_masters(self, keep: int) -> None:
         """Forget all but the first masters, after the optimizers got their own parameters back."""
@@ -166,10 +183,7 @@ class Parameters:
         return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _attach(self, storages: Iterable[Storage]) -> None:
-        by_class = defaultdict(list)
-        for storage in dict.fromkeys(storages):
-            by_class[type(storage)].append(storage)
-        for cls, alike in by_class.items():
+        for cls, alike in _by_class(storages).items():
             cls.attach(alike, self.model, self.optimizers)
 
     def _index(self) -> None:
@@ -213,3 +227,10 @@ def _needs_storage(tensor: Tensor, known: Storage | None, wanted: type[Storage])
     if tensor is known.param and wanted is not Storage:
         raise ValueError("A parameter was added to the optimizer twice. Leave it out of the new group.")
     return False
+
+
+def _by_class(storages: Iterable[Storage]) -> dict[type[Storage], list[Storage]]:
+    by_class = defaultdict(list)
+    for storage in dict.fromkeys(storages):
+        by_class[type(storage)].append(storage)
+    return by_class

@@ -61,11 +61,23 @@ class Storage:
     def attach(cls, storages: Sequence[Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Make the changes to the user's optimizers and model that these storages need."""
 
+    @classmethod
+    def detach(cls, storages: Sequence[Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Undo `attach`, and leave the state as plain torch would have it."""
+
     # The weight.
 
     def read(self) -> Tensor:
         """The weight with all the digits that are kept of it. Do not write to it."""
         return self.optimizer_param
+
+    def read_merged(self) -> Tensor:
+        """The same between updates, when the user may have written to the model."""
+        return self.read()
+
+    def write(self, value: Tensor) -> None:
+        """Make this the weight, with as many of its digits as are kept."""
+        self.param.copy_(value)
 
     def read_copy(self) -> Tensor:
         """A copy of this rank's part of `read()`."""

@@ -53,6 +53,9 @@ class XlaRanks(Ranks):
         peak = super().largest(value)
         return _read(peak.reshape(1))[0] if isinstance(peak, Tensor) and not isinstance(value, Tensor) else peak
 
+    def is_first(self) -> bool:
+        return import_xla().runtime.global_ordinal() == 0 if self.many else super().is_first()
+
     def has_unseen_ranks(self) -> bool:
         return super().has_unseen_ranks() and not import_xla().runtime.is_spmd()
 
