@@ -12,7 +12,7 @@ from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from updaters import UpdaterCudaWithScaler, create_updater
+from updaters import Average, UpdaterCudaWithScaler, create_updater
 from updaters.devices import import_xla
 
 from .contenders import CLIP, adamw, recipe
@@ -125,7 +125,14 @@ def xla_steps(rounds: int) -> dict[str, tuple[float, int, int, list[float]]]:
     first, second = tiny_mlp(xla.device(), 8), tiny_mlp(xla.device(), 8)
     optimizer = adamw(first.model.parameters(), fused=False)
     updater = create_updater(first.model, optimizer, clip_value=CLIP, loss_scale="dynamic")
-    loops = {"updaters": (first, updater.apply), 'GradScaler("xla")': (second, recipe(second.model).update)}
+    third, averages = tiny_mlp(xla.device(), 8), [Average(0.9), Average(sigma_rel=0.05)]
+    optimizer = adamw(third.model.parameters(), fused=False)
+    averaging = create_updater(third.model, optimizer, clip_value=CLIP, loss_scale="dynamic", averages=averages)
+    loops = {
+        "updaters": (first, updater.apply),
+        "updaters, two averages": (third, averaging.apply),
+        'GradScaler("xla")': (second, recipe(second.model).update),
+    }
     logs: dict[str, list[tuple[int, int, float]]] = {name: [] for name in loops}
     for index in range(5 + rounds):
         for name, (workload, update) in loops.items():

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from updaters import UpdaterCudaWithScaler, UpdaterWithScaler
+from updaters import Average, UpdaterCudaWithScaler, UpdaterWithScaler
 
 from . import accelerators, chart, memory, resident, workloads
 from . import contenders as who
@@ -95,6 +95,7 @@ def counts(args: Namespace) -> None:
         "GradScaler recipe": accelerators.recipe_loop,
         "GradScaler recipe, fused": partial(accelerators.recipe_loop, fused=True),
         OURS: accelerators.our_loop,
+        f"{OURS}, two averages": partial(accelerators.our_loop, averages=[Average(0.9), Average(sigma_rel=0.05)]),
     }
     found = accelerators.count_all(loops)
     if importlib.util.find_spec("triton"):

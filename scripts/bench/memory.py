@@ -28,12 +28,23 @@ def peak_bytes(build: Callable[[], Workload], make: Maker, device: torch.device)
         torch.cuda.reset_peak_memory_stats()
         train()
         return torch.cuda.max_memory_allocated() - before
+    return max(_totals(train))
+
+
+def kept_bytes(build: Callable[[], object]) -> int:
+    """The memory of the CPU tensors that `build` makes, and that its result keeps alive."""
+    kept = []
+    return _totals(lambda: kept.append(build()))[-1]
+
+
+def _totals(work: Callable[[], None]) -> list[int]:
+    """The bytes in use after each allocation and each release."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        train()
+        work()
         gc.collect()
     events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-    return max(itertools.accumulate(size for _, size in changes))
+    return list(itertools.accumulate(size for _, size in changes))
 
 
 def growth(cls: type[Updater], device: torch.device, steps: int) -> tuple[int, int]:

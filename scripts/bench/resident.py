@@ -145,3 +145,21 @@ def loading(setup: Setup, path: Path) -> tuple[float, float]:
     resumed = meter.bytes_per_parameter()
     trainer.load(path)
     return resumed, meter.bytes_per_parameter()
+
+
+def transferring(setup: Setup) -> tuple[float, float, float]:
+    """The peaks of training, of an export afterwards, and of importing what that gave."""
+
+    def rehearse(small: Setup) -> None:
+        trainer = Trainer(small)
+        trainer.train()
+        trainer.updater.import_weights(trainer.updater.export_weights())
+
+    meter = Meter(setup, rehearse)
+    trainer = Trainer(setup)
+    trainer.train()
+    trained = meter.bytes_per_parameter()
+    weights = trainer.updater.export_weights()
+    exported = meter.bytes_per_parameter()
+    trainer.updater.import_weights(weights)
+    return trained, exported, meter.bytes_per_parameter()

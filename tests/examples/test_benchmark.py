@@ -1,13 +1,15 @@
 """The benchmark, at a size that takes seconds. Nothing is downloaded or timed."""
 
+import re
 import sys
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from bench import accelerators, chart, contenders, resident, timing, workloads
+from bench import accelerators, chart, contenders, host, resident, timing, weights, workloads
 from bench.fresh import in_fresh_process
 from programs import ROOT
 from proofs import arms, small_updates
@@ -85,3 +87,16 @@ def test_small_updates_add_up_on_8_bit_state_and_vanish_in_plain_bfloat16():
     exact = distance(arms.plain_loop, torch.float32)
     assert distance(arms.ARMS["8-bit state"], torch.bfloat16) == pytest.approx(exact, rel=0.02)
     assert distance(arms.plain_loop, torch.bfloat16) == 0
+
+
+def test_the_host_time_is_taken_only_of_a_fused_step():
+    setups = {"recipe": host.Setup(tensors=8), "ours": host.Setup("UpdaterCuda", tensors=8, experts=True)}
+    times = in_fresh_process(partial(host.least_times, setups, rounds=1))
+    assert list(times) == ["recipe", "ours"]
+    with pytest.raises(RuntimeError, match="no fused step"):
+        host.Run(host.Setup("UpdaterCuda", {"fuse": False}, tensors=8))
+
+
+def test_the_cuda_class_keeps_no_gradient_memory_through_the_forward_pass(capsys):
+    weights.forward_memory(Namespace(baseline=None))
+    assert re.findall(r"(\d+)\.0\d \|", capsys.readouterr().out) == ["14", "14", "18", "22"]

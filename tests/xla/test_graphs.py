@@ -14,7 +14,15 @@ from torch_xla.debug import metrics, profiler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from helpers import Weights, assert_same_weights, batches, loss_of, net, plain_loop, plain_sgd, poisoned, push, values
-from updaters import NonFiniteError, SkipSpikes, UpdaterXla, UpdaterXlaWithScaler, create_updater, resolve_device
+from updaters import (
+    Average,
+    NonFiniteError,
+    SkipSpikes,
+    UpdaterXla,
+    UpdaterXlaWithScaler,
+    create_updater,
+    resolve_device,
+)
 
 
 def count(name):
@@ -55,6 +63,7 @@ CASES = {
     "lion": (timm_optimizer("lion"), {"norm_type": math.inf}),
     "lamb": (timm_optimizer("lamb"), {"precision": "bf16-mixed"}),
     "masters": ("adamw", {"transforms": [SkipSpikes]}),
+    "averages": ("adamw", {"averages": [Average(0.9), Average(sigma_rel=0.1)]}),
 }
 
 
