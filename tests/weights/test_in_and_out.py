@@ -244,6 +244,14 @@ def test_a_run_goes_on_after_a_failed_edit(kind, dtype, bits, fault):
     assert [values(each)[0] for each in updater.model.w] == [1.75, 0.75]
 
 
+def test_edits_that_are_too_small_for_the_extra_bits_add_up():
+    updater = build(EAGER, Weights(torch.full((4096,), 1.5)), plain_sgd(0), torch.bfloat16, 8)
+    for _ in range(100):
+        push(updater, 1.0)
+        updater.edit_weights(lambda _, weight: weight.sub_(2.0**-18))
+    assert 1.5 - updater.export_weights()["w.0"].double().mean().item() == pytest.approx(100 * 2.0**-18, rel=0.03)
+
+
 def hooks_of(*things):
     return [hook for each in things for name, table in vars(each).items() if "hooks" in name for hook in table or ()]
 

@@ -12,6 +12,7 @@ from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
 from .eight_bit_state import (
     drop_replaced_codes,
+    extra_bits_of,
     from_eight_bit,
     has_moment,
     has_more_digits,
@@ -96,6 +97,14 @@ class EightBitStorage(Storage):
         if self.dtype in HALF and (self.param.requires_grad or self._state()):
             digits = to_eight_bit({"master": value}, self.param, moments=())
             self.optimizer.state[self.param].update({**digits, "step": self._state().get("step", digits["step"])})
+
+    def write_edit(self, value: Tensor) -> None:
+        """An edit after each step is often too small for the extra bits. Rounded at random, it counts on average."""
+        if "extra_bits" in (state := self._state()):
+            self.param.copy_(value)
+            state["extra_bits"] = extra_bits_of(value, self.param, state["step"])
+        else:
+            self.write(value)
 
     def read(self) -> Tensor:
         state = self._state()

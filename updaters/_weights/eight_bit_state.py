@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._base.optimizers import State
 from .._base.tensors import HALF, copy_like, is_dtensor, local
-from .._kernels.formats import decode_moment, decode_weight, encode_moment, encode_weight
+from .._kernels.formats import decode_moment, decode_weight, encode_moment, encode_weight, random_bits
 from .._kernels.job import BLOCK, flat, is_dense, same_order
 
 SMALL = 4096
@@ -116,7 +116,7 @@ def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str
     elif weight.dtype in HALF and "extra_bits" in state:
         entry["extra_bits"] = copy_like(state["extra_bits"], weight, torch.int8)
     elif weight.dtype in HALF:
-        entry["extra_bits"] = _extra_bits(state.get("master"), weight)
+        entry["extra_bits"] = extra_bits_of(state.get("master"), weight)
     return entry
 
 
@@ -205,12 +205,15 @@ def _encode(state: Mapping[str, Any], key: str, weight: Tensor) -> tuple[Tensor,
     return codes, scales
 
 
-def _extra_bits(master: Tensor | None, weight: Tensor) -> Tensor:
+def extra_bits_of(master: Tensor | None, weight: Tensor, step: Tensor | None = None) -> Tensor:
+    """They are rounded to nearest, or given a count of steps, at random and without bias."""
     bits = torch.zeros_like(weight, dtype=torch.int8)
     if master is None:
         return bits
-    for target, values in _pieces(bits, _laid_out(master, weight, torch.float32)):
-        rounded, extra = encode_weight(values, weight.dtype, values.new_full((), 128, dtype=torch.int32))  # Nearest.
+    for index, (target, values) in enumerate(_pieces(bits, _laid_out(master, weight, torch.float32))):
+        half = values.new_full((), 128, dtype=torch.int32)
+        noise = half if step is None else random_bits(step, index * _PIECE, len(values)) >> 8
+        rounded, extra = encode_weight(values, weight.dtype, noise)
         # The model's weight was rounded by torch, which breaks a tie toward even and not away from zero.
         target.copy_(torch.where(rounded == values.to(weight.dtype), extra, 127))
     return bits

@@ -79,6 +79,11 @@ class Storage:
         """Make this the weight, with as many of its digits as are kept."""
         self.param.copy_(value)
 
+    def write_edit(self, value: Tensor) -> None:
+        """The same for a `read()` that has been changed in place."""
+        if value is not self.optimizer_param:
+            self.write(value)
+
     def read_copy(self) -> Tensor:
         """A copy of this rank's part of `read()`."""
         return local(self.optimizer_param).clone()

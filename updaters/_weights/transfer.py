@@ -129,8 +129,7 @@ def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) ->
             try:
                 answer = fn(storage.name, weight)
             finally:
-                if weight is not storage.optimizer_param:
-                    storage.write(weight)
+                storage.write_edit(weight)
             if isinstance(answer, Tensor) and answer.shape == weight.shape and not _same_memory(answer, weight):
                 raise TypeError(f"fn returned a new tensor for {storage.name}. Change it in place, as with copy_().")
     finally:
