@@ -3,8 +3,14 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from ._base.checks import builtin, check_number, is_number
+
+if TYPE_CHECKING:
+    Decay = float | Callable[[int], float] | None
+else:
+    Decay = Any  # Hydra reads a dataclass's annotations, and refuses such a union.
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class Average:
     0.8347
     """
 
-    decay: float | Callable[[int], float] | None = None
+    decay: Decay = None
     """`d`, as a number or as a function of `n`."""
     _: KW_ONLY
     sigma_rel: float | None = None

@@ -53,7 +53,7 @@ from ._weights.masters import merge_model_writes, sync_masters
 from ._weights.model import check_pair, check_still_on_meta, compute_devices
 from ._weights.parameters import Parameters, storage_classes
 from ._weights.storage import Storage
-from ._weights.transfer import Import, edit_weights, export_weights, showing
+from ._weights.transfer import Import, edit_weights, export_weights, temporary_weights
 from .averages import Average
 from .progress import Report
 from .result import StepResult
@@ -355,7 +355,7 @@ class Updater:
         with ExitStack() as stack:
             stack.callback(self._end_call, None)
             stack.callback(torch.clear_autocast_cache)
-            stack.enter_context(showing(self._parameters.model, average, self._device))
+            stack.enter_context(temporary_weights(self._parameters.model, average, self._device))
             stack.enter_context(self._reducer.evaluation())
             stack.callback(self._reducer.reshard)
             stack.enter_context(self._refusing(_AVERAGED))
@@ -387,6 +387,8 @@ class Updater:
         check_count("num_updates", count, least=0)
         self._check_usable()
         self._accumulator.check_closed("Assigning num_updates")
+        self._post_step.finish()
+        self._averages.recount(self.num_updates, int(count))
         self._post_step.set_count(int(count))
 
     @property
@@ -410,7 +412,9 @@ class Updater:
         With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
         """
         with self._changing_state():
-            load(self._parts(), state, strict, num_updates)
+            parts, before = self._parts(), self.num_updates
+            load(parts, state, strict, num_updates)
+            self._averages.recount(before, self.num_updates)
 
     # The stages, in their order. A subclass overrides those in which its device differs.
 

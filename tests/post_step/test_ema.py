@@ -200,3 +200,11 @@ def test_an_ema_that_replaces_a_dropped_one_moves():
         start = model.w[0].item()
         push(updater, [1.0])
         assert updater.ema.module.w[0].item() < start
+
+
+def test_an_ema_follows_a_pruned_layer_whose_weight_keeps_its_place():
+    model = torch.nn.Linear(2, 1, bias=False)
+    updater = Updater(model, plain_sgd()(model.parameters()), ema=ModelEmaV3(model, decay=0.0, exclude_buffers=True))
+    prune.identity(model, "weight")
+    updater.apply(model(torch.ones(2)).sum())
+    assert torch.equal(updater.ema.module.weight, model.weight_orig)

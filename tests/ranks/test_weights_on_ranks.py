@@ -120,3 +120,20 @@ def on_ranks_loss(pipeline):
 @pytest.mark.parametrize("pipeline", [False, True])
 def test_a_transform_gets_the_same_loss_on_all_ranks(two, pipeline):
     two(on_ranks_loss, pipeline)
+
+
+def on_ranks_clip_through_the_model():
+    def clipped(dtype):
+        updater = build(Updater, "fsdp", dtype)
+        updater.transforms = [lambda _: nn.utils.clip_grad_norm_(updater.model.parameters(), 0.01, foreach=True) < 0]
+        updater.import_weights(start)
+        run(updater, batches(1))
+        return torch.cat([(each - start[key]).flatten() for key, each in updater.export_weights().items()])
+
+    start = model_of(seed=0).state_dict()
+    half, full = clipped(torch.bfloat16), clipped(torch.float32)
+    assert (half - full).norm() < 0.02 * full.norm()
+
+
+def test_a_clip_through_a_sharded_model_reaches_the_masters_gradients(two):
+    two(on_ranks_clip_through_the_model)

@@ -194,3 +194,10 @@ def test_faulthandler_still_dumps_between_updates_and_inside_one():
         assert with_faulthandler() == (2, [1, 2])
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def test_a_handler_that_is_installed_during_a_call_stays():
+    updater = Kind(Updater, "cpu").build(Weights([0.0]))
+    updater.model.w[0].register_hook(lambda _: signal.signal(signal.SIGINT, print) and None)
+    push(updater, [1.0])
+    assert signal.getsignal(signal.SIGINT) is print

@@ -230,3 +230,34 @@ def test_a_wrong_decay_from_a_function_stops_the_update_before_the_step(kind):
     with pytest.raises(ValueError, match=r"1\.5 at update 2"):
         push(updater, [1.0])
     assert values(updater.model.w[0]) == [-1.0]
+
+
+@pytest.mark.parametrize("updated", [False, True])
+def test_assigning_the_count_neither_starts_nor_drops_an_average(updated):
+    updater = EAGER.build(Weights([0.0]), plain_sgd(), averages=[Average(0.5)])
+    push(updater, [2.0]) if updated else updater.state_dict()
+    updater.num_updates = 0 if updated else 7
+    updater.import_weights({"w.0": torch.tensor([8.0])})
+    assert values(updater.export_weights(average=0)["w.0"]) == [-1.0 if updated else 8.0]
+
+
+@no_warning
+def test_gradients_and_odd_buffers_are_as_before_the_block():
+    updater = EAGER.build(Weights([0.0]), plain_sgd(), averages=[Average(0.5)], accum_steps=2)
+    model = updater.model
+    model.register_buffer("cache", None)
+    model.register_buffer("positions", torch.arange(3).expand(2, 3))
+    for _ in range(3):
+        push(updater, [1.0])
+    with updater.averaged(0):
+        model.cache = model.w[0].detach() * 2
+        model(100.0).backward()
+    push(updater, [1.0])
+    assert (model.cache, values(model.w[0])) == (None, [-2.0])
+
+
+def test_hydra_instantiates_a_list_of_them():
+    averages = [{"_target_": "updaters.Average", "decay": 0.9}, {"_target_": "updaters.Average", "sigma_rel": 0.05}]
+    config, model = {"_target_": "updaters.create_updater", "averages": averages}, Weights([0.0])
+    updater = pytest.importorskip("hydra.utils").instantiate(config, model, plain_sgd()(model.parameters()))
+    assert updater.averages == [Average(0.9), Average(sigma_rel=0.05)]

@@ -397,3 +397,11 @@ def test_a_model_that_is_cast_to_float32_loses_its_extra_bits():
     updater.model.float()
     run(updater, batches(2))
     assert not {"extra_bits", "master"} & {key for state in updater.optimizer.state.values() for key in state}
+
+
+def test_an_assigned_moment_of_another_shape_is_refused():
+    updater = EAGER.build(Weights(torch.ones(100, 64)), "adamw", state_bits=8)
+    push(updater, 1.0)
+    updater.optimizer.state[updater.model.w[0]]["exp_avg"] = torch.zeros(64)
+    with pytest.raises(ValueError, match=r"exp_avg has shape \(64,\)"):
+        push(updater, 1.0)

@@ -200,7 +200,7 @@ def test_renormalised_rows_drift_no_further_from_float32_than_rows_that_are_left
         return updater.export_weights()["w.0"]
 
     edited, alone = ((train(torch.bfloat16, bits, x) - train(torch.float32, 32, x)).norm() for x in (True, False))
-    assert edited < 1.3 * alone < 0.01
+    assert edited < (1.5 if bits == 8 else 1.3) * alone < 0.01, "in 8 bits, each step then rounds twice"
 
 
 @no_warning
@@ -313,3 +313,73 @@ def test_get_optimizer_state_dict_names_the_masters():
     run(updater, batches(1))
     with pytest.raises(RuntimeError, match=r"get_optimizer_state_dict.*master"):
         get_optimizer_state_dict(updater.model, updater.optimizer)
+
+
+def test_the_optimizers_own_step_with_a_closure_names_close_too():
+    updater = EAGER.build(Weights([1.0]).bfloat16(), plain_sgd())
+    with pytest.raises(RuntimeError, match=r"close\(\)"):
+        updater.optimizer.step(lambda: updater.model(1.0).backward())
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_copy_of_a_closed_updater_leaves_its_optimizer_plain(bits):
+    updater = build(EAGER, both_sizes(), plain_sgd(), torch.bfloat16, bits)
+    push(updater, 1.0, 1.0)
+    updater.close()
+    twin = copy.deepcopy(updater)
+    assert hooks_of(twin.optimizer, *twin.model.modules()) == []
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_edits_before_the_first_update_keep_their_digits_and_get_plain_names(bits):
+    model, names = torch.compile(both_sizes().bfloat16()), set()
+    updater = Updater(model, plain_sgd()(model.parameters()), state_bits=bits)
+    for _ in range(100):
+        updater.edit_weights(lambda name, weight: names.add(name) or weight.mul_(0.999))
+    expected = {"w.0": torch.full((4096,), 0.999**100), "w.1": torch.full((3,), 0.999**100)}
+    torch.testing.assert_close(updater.export_weights(), expected, atol=0, rtol=2e-3)
+    assert names == {"w.0", "w.1"}
+
+
+def test_in_8_bits_an_export_agrees_with_the_model_on_ties_and_zeros():
+    updater = build(EAGER, Weights(torch.randn(2**15)), "adamw", torch.bfloat16, 8)
+    push(updater, torch.randn(2**15))
+    weight, before = updater.model.w[0], updater.export_weights()
+    assert torch.equal(updater.export_weights(torch.bfloat16)["w.0"], weight)
+    updater.edit_weights(lambda *_: None)
+    assert_identical(updater.export_weights(), before)
+    weight.data.zero_()
+    assert not updater.export_weights()["w.0"].any()
+
+
+def test_another_quantised_base_is_refused_where_the_model_cannot_load_its_scales():
+    def quantised(seed):
+        torch.manual_seed(seed)
+        layer = pytest.importorskip("bitsandbytes.nn").Linear4bit(64, 64, bias=False).to("cpu")
+        model = nn.Sequential(layer, nn.Linear(64, 1))
+        return Updater(model, plain_sgd()(model[1].parameters()))
+
+    updater = quantised(seed=0)
+    before = updater.export_weights()
+    updater.import_weights(before)
+    with pytest.raises(ValueError, match="absmax"):
+        updater.import_weights(quantised(seed=1).export_weights())
+    assert_identical(updater.export_weights(), before)
+
+
+def test_extra_state_that_a_module_refuses_changes_nothing():
+    state, target = mixed(seed=1).export_weights() | {"_extra_state": {}}, mixed(seed=2)
+    before = target.export_weights()
+    with pytest.raises(ValueError, match="_extra_state"):
+        target.import_weights(state)
+    assert_identical(target.export_weights(), before)
+
+
+def test_a_module_that_detaches_what_it_saves_still_exports_its_precise_weights():
+    class Detaching(Weights):
+        def state_dict(self, *args, **kwargs):
+            return {key: value.detach() for key, value in super().state_dict(*args, **kwargs).items()}
+
+    updater = EAGER.build(Detaching([1.0]).bfloat16(), plain_sgd(2.0**-12))
+    push(updater, 1.0)
+    assert values(updater.export_weights()["w.0"]) == [1 - 2.0**-12]

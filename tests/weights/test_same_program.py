@@ -1,9 +1,13 @@
 """A program that touches the model gives the plain loop's result in float32, with masters and in 8 bits."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from timm.optim import Lookahead
 from torch import nn
 from torch.nn.utils import prune, vector_to_parameters
 
@@ -19,6 +23,15 @@ def drop(model):
 
 def replace(model):
     model.weight.grad = torch.full_like(model.weight, 0.5)
+
+
+def double_anew(model):
+    for param in model.parameters():
+        param.grad = param.grad * 2
+
+
+def assign_grad_data(model):
+    model.bias.grad.data = model.bias.grad * 4
 
 
 def double_through_data(model):
@@ -47,7 +60,8 @@ def load(model):
     model.load_state_dict({"weight": torch.full((1, SIZE), 3.0), "bias": torch.tensor([-1.0])})
 
 
-ON_GRADIENTS = [drop, replace, double_through_data, lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.5)]
+ON_GRADIENTS = [drop, replace, double_anew, assign_grad_data, double_through_data, nn.Module.zero_grad]
+ON_GRADIENTS.append(lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.5))
 ON_WEIGHTS = [halve, assign_data, from_vector, load]
 ACTIONS = st.one_of(
     st.tuples(st.sampled_from(["transform", "clip_fn", "pre-hook"]), st.sampled_from([*ON_GRADIENTS, *ON_WEIGHTS])),
@@ -102,7 +116,9 @@ def test_float32_masters_and_8_bits_all_equal_the_plain_loop(cls, program):
         assert train(program, Kind(cls, "cpu"), dtype, state_bits=bits) == expected, (dtype, bits)
 
 
-@pytest.mark.parametrize("action", [("post-hook", halve), ("transform", drop), ("between", from_vector)])
+@pytest.mark.parametrize(
+    "action", [("post-hook", halve), ("transform", drop), ("clip_fn", double_anew), ("between", from_vector)]
+)
 def test_it_holds_for_masters_on_every_class(kind, action):
     program = [action, ("between", id)]
     assert train(program, kind, torch.bfloat16) == train(program, None)
@@ -128,3 +144,70 @@ def test_a_write_to_the_master_through_data_counts_and_gets_no_warning(kind):
         push(updater, [1.0])
     updater.flush()
     assert values(updater.model.w[0]) == [10.0]
+
+
+def test_the_model_and_the_masters_show_one_float32_gradient(kind):
+    def through_the_master(grads):
+        for _, param in grads.named_parameters():
+            param.grad = param.grad * 0.5
+
+    def through_the_model(_):
+        nn.utils.clip_grad_value_(updater.model.parameters(), 1.0)
+        copies.extend([copy.deepcopy(updater.model.w[0]), pickle.loads(pickle.dumps(updater.model.w[0].cpu()))])
+
+    copies, transforms = [], [through_the_master, through_the_model]
+    updater = kind.build(Weights([1.0]).bfloat16(), plain_sgd(), transforms=transforms, accum_steps=2)
+    for slope in (1.0, 2.0**-10):
+        push(updater, [slope])
+    assert values(updater.export_weights()["w.0"]) == [0.75 - 2.0**-12]
+    assert {type(each) for each in (updater.model.w[0], copies[0])} == {nn.Parameter}
+
+
+@no_warning
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_pre_hook_may_remove_itself_or_drop_all_gradients(kind, dtype):
+    def once(optimizer, *_):
+        optimizer.zero_grad()
+        handle.remove()
+
+    updater = kind.build(Weights([1.0]).to(dtype), plain_sgd(0.25))
+    handle = updater.optimizer.register_step_pre_hook(once)
+    for _ in range(2):
+        push(updater, [1.0])
+    assert values(updater.model.w[0]) == [0.75]
+
+
+@no_warning
+def test_a_hook_on_the_optimizer_inside_a_wrapper_may_write_to_the_model():
+    model = nn.Linear(1, 1).bfloat16()
+    nn.init.ones_(model.weight)
+    inner = plain_sgd(0.25)(model.parameters())
+    inner.register_step_post_hook(lambda *_: halve(model))
+    Updater(model, Lookahead(inner)).apply(model.weight.sum())
+    assert model.weight.item() == 0.375
+
+
+def test_a_step_of_ones_own_that_writes_to_the_model_is_named():
+    class Halving(torch.optim.SGD):
+        def step(self):
+            super().step()
+            halve(model)
+
+    model = nn.Linear(1, 1).bfloat16()
+    with warns_once("Halving wrote to both weight"):
+        Updater(model, Halving(model.parameters(), lr=0.25)).apply(model.weight.sum())
+
+
+@pytest.mark.parametrize("where", ["transform", "clip_fn", "pre_hook", "post_hook"])
+def test_code_that_raises_leaves_plain_parameters_behind(kind, where):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    fields = {"transform": {"transforms": [fail]}, "clip_fn": {"clip_fn": fail, "clip_value": 1.0}}.get(where, {})
+    updater = kind.build(Weights([1.0]).bfloat16(), plain_sgd(), **fields)
+    if "hook" in where:
+        getattr(updater.optimizer, f"register_step_{where}")(fail)
+    with pytest.raises(ZeroDivisionError):
+        push(updater, [1.0])
+    assert type(updater.model.w[0]) is nn.Parameter
+    assert updater.model.w[0].grad is None

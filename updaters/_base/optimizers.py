@@ -49,7 +49,11 @@ def step_hooks(optimizer: Optimizer) -> tuple[Hooks, Hooks]:
     """The user's hooks that run before `step`, and those that run after it."""
     before = [*_global_optimizer_pre_hooks.values(), *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()]
     after = [*getattr(optimizer, "_optimizer_step_post_hooks", {}).values(), *_global_optimizer_post_hooks.values()]
-    return [hook for hook in before if not str(getattr(hook, "__module__", "")).startswith(_PACKAGE)], after
+    return [hook for hook in before if not is_ours(hook)], after
+
+
+def is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(_PACKAGE)
 
 
 def remove_hooks(table: dict[int, Any], *hooks: Callable[..., object]) -> None:

@@ -22,7 +22,9 @@ class hold_signals:  # Named like `torch.no_grad`.
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Handler] = {}
-        self._arrived: dict[int, bool] = {}  # Whether it is still held.
+        self._held: list[int] = []
+        self._arrived: set[int] = set()
+        self._holding = True
         self._outermost = not hold_signals._active and threading.get_ident() == threading.main_thread().ident
         if self._outermost:
             for number in _NUMBERS:
@@ -35,14 +37,18 @@ class hold_signals:  # Named like `torch.no_grad`.
         if self._outermost:
             hold_signals._active = False
             for number, handler in self._handlers.items():
-                _set_handler(number, handler)
-            self._deliver([number for number, held in self._arrived.items() if held])
+                if _signal.getsignal(number) == self._hold:  # Or the user's code has installed another.
+                    _set_handler(number, handler)
+            self._holding = False
+            self._deliver(self._held)
 
     def _hold(self, number: int, frame: object) -> None:
-        self._arrived[number] = number not in self._arrived
-        self._frame = frame
-        if not self._arrived[number]:
+        if number in self._arrived or not self._holding:  # The user may have put this handler back later.
+            self._held = [each for each in self._held if each != number]
             self._handlers[number](number, frame)
+        else:
+            self._arrived.add(number)
+            self._held, self._frame = [*self._held, number], frame
 
     def _deliver(self, numbers: list[int]) -> None:
         """Each handler runs, even if an earlier one raises."""

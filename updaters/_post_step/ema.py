@@ -79,13 +79,22 @@ def _zip_checked(averages: Mapping[str, Tensor], sources: Mapping[str, Tensor]) 
     moved = len(averages) != len(sources) or sorted(paths[0]) == sorted(paths[1])
     for name, other, path, other_path in zip(averages, sources, *paths, strict=False):
         parts = min(len(path), len(other_path)) if moved else 1
-        shapes = [getattr(each, "shape", None) for each in (averages[name], sources[other])]
-        if path[-parts:] != other_path[-parts:] or shapes[0] != shapes[1]:
+        # Pruning calls `weight` `weight_orig`, and a parametrization `weight.original`.
+        renamed = path[-1:] != other_path[-1:] and "".join(path[-1:]) in ".".join(other_path[-2:])
+        shapes = [[n for n in getattr(x, "shape", ()) if n != 1] for x in (averages[name], sources[other])]
+        if (path[-parts:] != other_path[-parts:] and not renamed) or shapes[0] != shapes[1]:
             raise ValueError(
                 f"The EMA pairs tensors by position, and its {name} no longer matches the model's {other} in name or "
                 "shape. Make the same change to ema.module as to the model, or assign a new EMA to updater.ema."
             )
     return list(zip(averages.values(), sources.values(), strict=False))
+
+
+def _must_be_copied(average: Tensor, source: Tensor, library: str | None) -> bool:
+    """Averaging would round a frozen half weight, and destroy one whose elements are packed bits."""
+    if not isinstance(source, nn.Parameter) or source.requires_grad:
+        return False
+    return average.dtype in HALF or _is_subclass(source) if average.is_floating_point() else library == _TORCH
 
 
 class Pairs:
@@ -98,13 +107,7 @@ class Pairs:
         self._tables: list[dict] = [table for x in modules for table in (x._modules, x._parameters, x._buffers)]
         self._contents, self.places = self._look(), places(parameters.model)
         pairs, self.copied = self._pair(ema, parameters.model) if library in (_TIMM, _TORCH) else ([], [])
-        self.frozen = [
-            (average, x)
-            for average, x in pairs
-            if isinstance(x, nn.Parameter) and not x.requires_grad
-            if (average.dtype in HALF or _is_subclass(x) if average.is_floating_point() else library == _TORCH)
-        ]
-        """Frozen weights that averaging would round, or destroy if their elements are packed bits. They are copied."""
+        self.frozen = [pair for pair in pairs if _must_be_copied(*pair, library)]
         frozen, held, by_id = set(map(id, chain(*self.frozen))), set(map(id, self._contents)), parameters.by_id
         _refuse_half(ema, (each for each in ema.parameters() if id(each) not in frozen))
         self.hidden = [place for place in [*places(ema), *self.places] if id(place[0][place[1]]) in frozen]

@@ -58,6 +58,10 @@ class Averages:
             self.values[index] = {storage: _laid_out(values.pop(storage, None), storage) for storage in kept}
         self._version, self._dense = self._parameters.version, set(filter(_is_dense_float32, kept))
 
+    def recount(self, old: int, new: int) -> None:
+        """The count has changed, though there was no update."""
+        self._new_at += new - old
+
     def load(self, saved: Sequence[Mapping[Storage, Tensor]]) -> None:
         """What is not among these starts anew, from the weights as they are before the next update."""
         for index, old in enumerate(self.values):

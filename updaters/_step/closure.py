@@ -78,7 +78,7 @@ class ClosureStepper(Stepper):
             return update.loss
 
         try:
-            with self._around_hooks(), torch.enable_grad():
+            with self._stepping(storages):
                 self.optimizer.step(closure)  # type: ignore[arg-type]
         except BaseException as error:
             snapshot.restore()

@@ -1,7 +1,7 @@
 """The interface of a step, and its plain key: the optimizer's own `step()`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -9,14 +9,14 @@ from torch.optim import Optimizer
 
 from .._base.optimizers import is_torchs_own, step_hooks
 from .._base.scalars import FLOAT32_MAX, Flag, Scalar
-from .._base.snapshot import reachable
 from .._gradients.update import Update
 from .._rules import RULES
 from .._weights.counters import place_counters
-from .._weights.masters import merge_model_writes, write_to_model
+from .._weights.masters import write_to_model
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .table import Rows
+from .user_code import UserCode
 
 
 class Stepper:
@@ -33,10 +33,8 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self.optimizer, self._parameters, self.storages = optimizer, parameters, parameters.of(optimizer)
-        wraps = [] if is_torchs_own(optimizer) else reachable(vars(optimizer))
-        self._inner = [each for each in wraps if isinstance(each, Optimizer) and each is not optimizer]
-        self._hooked = any(step_hooks(optimizer))
-        self.runs_user_code = self._hooked or not is_torchs_own(optimizer)
+        self._user_code = UserCode(optimizer, parameters)
+        self.runs_user_code = any(step_hooks(optimizer)) or not is_torchs_own(optimizer)
         self.can_split = not self.runs_user_code
         """Whether `step` may be called for a few parameters at a time."""
         self.moved = False
@@ -67,13 +65,24 @@ class Stepper:
 
     def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
         """Step these parameters, and leave the model's weights up to date."""
-        self._versions = {storage: storage.optimizer_param._version for storage in storages}
+        with self._restricted_to(storages), self._stepping(storages):
+            self._call_optimizer()
+
+    @contextmanager
+    def _stepping(self, storages: list[Storage]) -> Iterator[None]:
+        """Around the optimizer's own `step()`."""
+        versions = [storage.optimizer_param._version for storage in storages]
+
+        def wrote() -> bool:
+            return versions != [storage.optimizer_param._version for storage in storages]
+
         try:
-            with self._restricted_to(storages), self._around_hooks(), self._checking_inner_step(), torch.enable_grad():
-                self._call_optimizer()
-            self.moved = True
+            with self._user_code.around_step(storages, wrote) if self.runs_user_code else nullcontext():
+                with torch.enable_grad():
+                    yield
+                self.moved = True
         finally:
-            self.moved = self.moved or self._wrote()
+            self.moved = self.moved or (self.runs_user_code and self._user_code.stepped) or wrote()
             write_to_model(storages)
 
     def _call_optimizer(self) -> None:
@@ -92,54 +101,3 @@ class Stepper:
         finally:
             for group, params in groups:
                 group["params"] = params
-
-    @contextmanager
-    def _around_hooks(self) -> Iterator[None]:
-        """Step hooks may use the model or the optimizer's tensors. With masters, the two are kept alike for them."""
-        if not self._hooked or not hasattr(self.optimizer, "_optimizer_step_post_hooks"):
-            yield
-            return
-        masters = self._parameters.masters
-
-        def before_step(*_: object) -> None:
-            for storage in masters:
-                storage.take_grad_from_model()
-            with torch.no_grad():
-                merge_model_writes(masters, keep_edits=True)
-
-        def after_step(*_: object) -> None:
-            self.moved = True  # A post-hook may raise after a fused step, which leaves no trace in the versions.
-            with torch.no_grad():
-                write_to_model(self.storages)
-            show_gradients()
-
-        def show_gradients() -> None:
-            for storage in masters:
-                storage.show_grad_on_model()
-
-        with ExitStack() as stack:
-            stack.enter_context(self.optimizer.register_step_pre_hook(before_step))
-            first = stack.enter_context(self.optimizer.register_step_post_hook(after_step))
-            self.optimizer._optimizer_step_post_hooks.move_to_end(first.id, last=False)  # type: ignore[attr-defined]
-            stack.callback(before_step)
-            show_gradients()
-            yield
-
-    @contextmanager
-    def _checking_inner_step(self) -> Iterator[None]:
-        """A wrapper may decide by itself not to step, and the gradients are dropped all the same."""
-        steps = []
-        with ExitStack() as hooks:
-            for inner in self._inner:
-                if hasattr(inner, "_optimizer_step_post_hooks"):
-                    hooks.enter_context(inner.register_step_post_hook(lambda *_: steps.append(True)))
-            yield
-        if self._inner and not steps and not self._wrote():
-            self._parameters.warner.once(
-                "dropped step",
-                f"{type(self.optimizer).__name__} did not step the {type(self._inner[0]).__name__} inside it, so this "
-                "update's gradients are lost. Give the updater that optimizer itself, and accumulate with accum_steps.",
-            )
-
-    def _wrote(self) -> bool:
-        return any(storage.optimizer_param._version != version for storage, version in self._versions.items())

@@ -1,6 +1,7 @@
 """The storage for `state_bits=8`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,13 @@ from .._base.tensors import HALF, local, merged
 from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
 from .eight_bit_state import (
+    check_like,
     drop_replaced_codes,
-    extra_bits_of,
     from_eight_bit,
     has_moment,
     has_more_digits,
     join_weight,
+    round_at_random,
     stored_keys,
     subtract_weight,
     to_eight_bit,
@@ -98,13 +100,21 @@ class EightBitStorage(Storage):
             digits = to_eight_bit({"master": value}, self.param, moments=())
             self.optimizer.state[self.param].update({**digits, "step": self._state().get("step", digits["step"])})
 
-    def write_edit(self, value: Tensor) -> None:
-        """An edit after each step is often too small for the extra bits. Rounded at random, it counts on average."""
-        if "extra_bits" in (state := self._state()):
-            self.param.copy_(value)
-            state["extra_bits"] = extra_bits_of(value, self.param, state["step"])
-        else:
-            self.write(value)
+    @contextmanager
+    def editing(self) -> Iterator[Tensor]:
+        weight = self.read().float()
+        try:
+            yield weight
+        finally:
+            if "extra_bits" in (state := self._state()):
+                state["extra_bits"] = round_at_random(weight, self.param, state["step"])
+            elif weight is not self.param:
+                self.write(weight)
+
+    def read_merged(self) -> Tensor:
+        """A weight that was set to 0, as by pruning, still has the extra bits of its old value."""
+        precise = self.read()
+        return precise if precise is self.param else precise.masked_fill_(self.param == 0, 0)
 
     def read(self) -> Tensor:
         state = self._state()
@@ -134,6 +144,9 @@ class EightBitStorage(Storage):
     def prepare_state(self, rule: Rule, group: State) -> State | None:
         """No other step can read this state, so it is converted until the kernels can."""
         state, moments, weight = self._state(), rule.moments(group), local(self.param)
+        for key in state.keys() & moments.keys():  # The user may have assigned one.
+            if state[key] is not None:
+                check_like(f"The optimizer's {key}", state[key], self.param)
         drop_replaced_codes(state)
         tensors: State = {field: state.get(key) for key, field in self.state_keys(rule, group).items()}
         was_cast = self.dtype not in HALF and has_more_digits(state)

@@ -116,7 +116,7 @@ def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str
     elif weight.dtype in HALF and "extra_bits" in state:
         entry["extra_bits"] = copy_like(state["extra_bits"], weight, torch.int8)
     elif weight.dtype in HALF:
-        entry["extra_bits"] = extra_bits_of(state.get("master"), weight)
+        entry["extra_bits"] = _extra_bits(state.get("master"), weight)
     return entry
 
 
@@ -205,17 +205,24 @@ def _encode(state: Mapping[str, Any], key: str, weight: Tensor) -> tuple[Tensor,
     return codes, scales
 
 
-def extra_bits_of(master: Tensor | None, weight: Tensor, step: Tensor | None = None) -> Tensor:
-    """They are rounded to nearest, or given a count of steps, at random and without bias."""
+def _extra_bits(master: Tensor | None, weight: Tensor) -> Tensor:
     bits = torch.zeros_like(weight, dtype=torch.int8)
     if master is None:
         return bits
-    for index, (target, values) in enumerate(_pieces(bits, _laid_out(master, weight, torch.float32))):
-        half = values.new_full((), 128, dtype=torch.int32)
-        noise = half if step is None else random_bits(step, index * _PIECE, len(values)) >> 8
-        rounded, extra = encode_weight(values, weight.dtype, noise)
+    for target, values in _pieces(bits, _laid_out(master, weight, torch.float32)):
+        rounded, extra = encode_weight(values, weight.dtype, values.new_full((), 128, dtype=torch.int32))  # Nearest.
         # The model's weight was rounded by torch, which breaks a tie toward even and not away from zero.
         target.copy_(torch.where(rounded == values.to(weight.dtype), extra, 127))
+    return bits
+
+
+def round_at_random(precise: Tensor, weight: Tensor, step: Tensor) -> Tensor:
+    """Write a half weight, and return its extra bits. A change that is too small for them still counts on average."""
+    bits = torch.empty_like(weight, dtype=torch.int8)
+    for index, (half, extra, values) in enumerate(_pieces(weight, bits, _laid_out(precise, weight, torch.float32))):
+        rounded, rest = encode_weight(values, weight.dtype, random_bits(step, index * _PIECE, len(values)) >> 8)
+        half.copy_(rounded)
+        extra.copy_(rest)
     return bits
 
 

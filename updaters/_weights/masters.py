@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
-from .._base.optimizers import State, is_second_order, remove_hooks
+from .._base.optimizers import State, is_ours, is_second_order, remove_hooks
 from .._base.snapshot import reachable
 from .._base.tensors import HALF, copy_like, for_each, is_dtensor, local, merged, storage_id
 from .eight_bit_state import join_weight
+from .forwarding import forward_grad, stop_forwarding
 from .load_hooks import stop_watching_loads, watch_loads
 from .storage import Storage
 
@@ -35,13 +36,12 @@ class MasterStorage(Storage):
         if type(param) is nn.Parameter:
             vars(self.optimizer_param).update(vars(param))  # Some optimizers read tags that the user put there.
         self._extra_bits: Tensor | None = None
-        self._shown: tuple[Tensor, int | None] | None = None  # See `show_grad_on_model`.
         self._note_merge()
         self.trained = False
         """Whether the master may have digits that the parameter lacks."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "memory": None, "_shown": None}
+        return {**super().__getstate__(), "memory": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -107,22 +107,10 @@ class MasterStorage(Storage):
         return (moved or param_version != self.param_version) and master_version == self.master_version
 
     def show_grad_on_model(self) -> None:
-        """Let code that goes through the model's parameters find the float32 gradient, as it would without masters."""
-        if (grad := self.grad_owner.grad) is None:
-            return
-        if type(grad) is Tensor and grad.layout is torch.strided and grad.device.type != "xla":
-            self.param.grad = shown = self.param.data
-            shown.data, self._shown = grad, (shown, None)  # torch would refuse a float32 `.grad` that is assigned.
-        else:
-            self.param.grad = shown = grad.to(self.param.dtype)
-            self._shown = shown, shown._version
+        forward_grad(self.param, self.optimizer_param)
 
     def take_grad_from_model(self) -> None:
-        """Undo that. If the user's code has dropped or replaced the gradient there, that counts."""
-        if self._shown is not None:
-            (shown, version), grad, self._shown, self.param.grad = self._shown, self.param.grad, None, None
-            if grad is not shown or version not in (None, shown._version):
-                self.grad_owner.grad = None if grad is None else grad.float()
+        stop_forwarding(self.param)
 
     def resize(self) -> None:
         super().resize()
@@ -171,11 +159,17 @@ def is_master(tensor: Tensor) -> bool:
 
 
 def merge_model_writes(masters: Sequence[MasterStorage], keep_edits: bool = False) -> None:
-    params = [storage.param for storage in masters]
-    for storage, version, memory in zip(masters, _versions(params), _memory_ids(params), strict=True):
-        written = version != storage.param_version or memory != storage.memory.cdata
-        if written and (not keep_edits or storage.only_model_was_written()):
+    """With `keep_edits`, a master that was itself written to stays as it is."""
+    for storage in written_to(masters):
+        if not keep_edits or storage.only_model_was_written():
             storage.merge()
+
+
+def written_to(masters: Sequence[MasterStorage]) -> list[MasterStorage]:
+    """Those whose parameter has been written to since it was last known to be the rounded master."""
+    params = [storage.param for storage in masters]
+    stamps = zip(masters, _versions(params), _memory_ids(params), strict=True)
+    return [x for x, version, memory in stamps if version != x.param_version or memory != x.memory.cdata]
 
 
 def sync_masters(masters: Sequence[MasterStorage]) -> None:
@@ -239,10 +233,13 @@ def _with_hook_tables(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     return [x for x in reachable(optimizers) if isinstance(x, Optimizer) and vars(x).keys() >= set(tables)]
 
 
-def _refuse_own_step(optimizer: Optimizer, *_: object) -> None:
+def _refuse_own_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: State) -> None:
     """A backward pass leaves its gradients on the model, and only an updater takes them to the masters."""
     masters = [param for group in optimizer.param_groups for param in group["params"] if is_master(param)]
-    if all(x.grad is None for x in masters) and any(getattr(x, _MARK).grad is not None for x in masters):
+    if not masters or any(x.grad is not None for x in masters):
+        return
+    closures = [each for each in (*args[1:], *kwargs.values()) if callable(each) and not is_ours(each)]
+    if closures or any(getattr(x, _MARK).grad is not None for x in masters):
         raise RuntimeError(
             f"This {type(optimizer).__name__} holds an updater's master weights, which have no gradients, so its own "
             "step() would train nothing. Call updater.apply(loss), or updater.close() to get the plain optimizer back."

@@ -90,16 +90,15 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def wrapper_prefixes(model: nn.Module) -> list[tuple[str, str]]:
-    """For each `torch.compile` and DDP in the model, its prefix in a `state_dict()` and that of the module inside it.
-
-    Inner ones come first.
-    """
-    prefixes = []
-    for name, module in model.named_modules(remove_duplicate=False):
-        if (inner := _wrapped_name(module)) is not None:
-            prefixes.append((f"{name}." if name else "", f"{name}.{inner}.".lstrip(".")))
-    return prefixes[::-1]
+def plain_names(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """The names that the model's tensors would have without DDP, `torch.compile` and `checkpoint_wrapper`."""
+    wrappers = [f"{name}." if name else "" for name, each in model.named_modules() if _wrapped_name(each) == "module"]
+    plain = []
+    for name in names:
+        for prefix in reversed(wrappers):
+            name = prefix + name.removeprefix(f"{prefix}module.") if name.startswith(f"{prefix}module.") else name
+        plain.append(".".join(x for x in name.split(".") if x not in ("_orig_mod", "_checkpoint_wrapped_module")))
+    return plain
 
 
 def _wrapped_name(module: nn.Module) -> str | None:

@@ -15,6 +15,7 @@ from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
 from .counters import give_counters_back
 from .eight_bit import EightBitStorage
+from .forwarding import any_forwarded
 from .masters import MasterStorage
 from .model import trains_none_of
 from .storage import HasGrad, Storage
@@ -65,7 +66,8 @@ class Parameters:
         """A copy has other ids, and a copy of an optimizer has no hooks."""
         vars(self).update(state)
         self._index()
-        self._attach([*self.storages, *self.masters])
+        if self._listed:  # Or they were never attached, or are no longer.
+            self._attach([*self.storages, *self.masters])
 
     @property
     def sharded(self) -> bool:
@@ -171,6 +173,9 @@ class Parameters:
             )
 
     def drop_gradients(self) -> None:
+        if any_forwarded():  # The user's code has raised.
+            for storage in self.masters:
+                storage.take_grad_from_model()
         listed = optimizer_params(self.optimizers)  # A group may have been added since the last `refresh`.
         for owner in self.grad_owners if same_objects(listed, self._listed) else [*self.grad_owners, *listed]:
             owner.grad = None

@@ -1,6 +1,7 @@
 """Where one trained tensor's precise value, gradient and optimizer state live."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -79,10 +80,10 @@ class Storage:
         """Make this the weight, with as many of its digits as are kept."""
         self.param.copy_(value)
 
-    def write_edit(self, value: Tensor) -> None:
-        """The same for a `read()` that has been changed in place."""
-        if value is not self.optimizer_param:
-            self.write(value)
+    @contextmanager
+    def editing(self) -> Iterator[Tensor]:
+        """Gives the precise weight, to change in place."""
+        yield self.optimizer_param
 
     def read_copy(self) -> Tensor:
         """A copy of this rank's part of `read()`."""
@@ -120,7 +121,7 @@ class Storage:
         """Put the gradient, which has been widened and unscaled, in `optimizer_param.grad` for the user's code."""
 
     def show_grad_on_model(self) -> None:
-        """Put it in `param.grad` too, if that is another place."""
+        """Let code that goes through the model's parameter find it too, as it would without a master."""
 
     def take_grad_from_model(self) -> None:
         """Undo that."""

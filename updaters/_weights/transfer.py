@@ -13,8 +13,8 @@ from .._base.checks import brief, some_of
 from .._base.contexts import no_grad_no_autocast
 from .._base.signals import hold_signals
 from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id
-from .masters import merge_model_writes, write_to_model
-from .model import places, wrapper_prefixes
+from .masters import merge_model_writes, sync_masters
+from .model import places, plain_names
 from .parameters import Parameters
 from .storage import Storage
 
@@ -24,18 +24,25 @@ class Entries:
 
     def __init__(self, parameters: Parameters) -> None:
         model, self._by_id = parameters.model, parameters.by_id
-        state, prefixes = model.state_dict(keep_vars=True), wrapper_prefixes(model)
-        self.wrapped_keys = {_without_wrappers(key, prefixes): key for key in state}
+        state = model.state_dict(keep_vars=True)
+        self.wrapped_keys = dict(zip(plain_names(model, state), state, strict=True))
         self.values: dict[str, Any] = {key: state[wrapped] for key, wrapped in self.wrapped_keys.items()}
         self._live = {id(table[name]) for table, name in places(model)}
+        params = dict(model.named_parameters(remove_duplicate=False))
+        for key, param in zip(plain_names(model, params), params.values(), strict=True):
+            if _is_detached(self.values.get(key), param):
+                self.values[key] = param
         for index, storage in enumerate(parameters.storages):
             if id(storage.param) not in self._live:
                 self.values[f"optimizer parameter {index}"] = storage.param
 
+    def is_live(self, value: object) -> bool:
+        """False for what a module makes up as it is saved."""
+        return isinstance(value, Tensor) and (id(value) in self._live or id(value) in self._by_id)
+
     def is_plain(self, value: object) -> bool:
-        """False for what is packed or quantised, and for what a module makes up as it is saved."""
-        is_live = isinstance(value, Tensor) and (id(value) in self._live or id(value) in self._by_id)
-        return is_live and type(local(value)) in PLAIN  # type: ignore[arg-type]
+        """Whether it is live, and neither packed nor quantised."""
+        return self.is_live(value) and type(local(value)) in PLAIN  # type: ignore[arg-type]
 
 
 def export_weights(
@@ -51,18 +58,30 @@ def export_weights(
         if id(value) in copies:
             continue
         storage = parameters.by_id.get(id(value))
-        source = value if storage is None else average[storage] if storage in average else storage.read_merged()
+        source = value if storage is None else _precise(storage, average, dtype)
         source = source.full_tensor() if is_dtensor(source) else source
         if not keep or not isinstance(source, Tensor):
             copies[id(value)] = copy.deepcopy(source) if keep else None
         elif entries.is_plain(value) and source.layout is torch.strided:
-            widened = torch.float32 if storage and value.requires_grad and source.dtype in HALF else None
-            cast = dtype if source.is_floating_point() and source.itemsize > 1 else None
+            cast = _export_dtype(source, dtype, trained=storage is not None and value.requires_grad)
             source = source.detach().cpu() if source.device.type == "xla" else source.detach()  # A cast would compile.
-            copies[id(value)] = source.to("cpu", cast or widened, copy=True, memory_format=torch.contiguous_format)
+            copies[id(value)] = source.to("cpu", cast, copy=True, memory_format=torch.contiguous_format)
         else:
             copies[id(value)] = source.detach().to("cpu", copy=True)
     return {key: copies[id(value)] for key, value in entries.values.items()} if keep else {}
+
+
+def _precise(storage: Storage, average: Mapping[Storage, Tensor], dtype: torch.dtype | None) -> Tensor:
+    if storage in average:
+        return average[storage]
+    # To round the precise value again could break a tie the other way.
+    return storage.param if dtype is storage.optimizer_param.dtype is storage.param.dtype else storage.read_merged()
+
+
+def _export_dtype(source: Tensor, asked: torch.dtype | None, trained: bool) -> torch.dtype:
+    if asked is not None and source.is_floating_point() and source.itemsize > 1:
+        return asked
+    return torch.float32 if trained and source.dtype in HALF else source.dtype
 
 
 class Import:
@@ -81,6 +100,8 @@ class Import:
             other = self._keys.setdefault(id(targets[key]), key)
             if state[other] is not state[key] and not _equal(state[other], state[key]):
                 raise ValueError(f"{other} and {key} are one tied weight, but differ in state. Keep one of the two.")
+            if isinstance(state[key], Tensor) and state[key].itemsize > state[other].itemsize:
+                self._keys[id(targets[key])] = key
         missing = [key for key, target in targets.items() if id(target) not in self._keys]
         self.unmatched = _IncompatibleKeys(missing, [key for key in state if key not in targets])
         for kind, keys in zip(("lacks", "has the unknown"), self.unmatched, strict=True):
@@ -93,22 +114,44 @@ class Import:
     def commit(self) -> None:
         entries, state = self._entries, self._state
         plain = [key for key in self._keys.values() if entries.is_plain(entries.values[key])]
-        if others := set(self._keys.values()).difference(plain):  # The modules may refuse these, so they come first.
-            self._parameters.model.load_state_dict({entries.wrapped_keys[key]: state[key] for key in others}, False)
+        others = [key for key in self._keys.values() if not entries.is_plain(entries.values[key])]
+        self._load_through_modules([key for key in others if not entries.is_live(entries.values[key])], undo=True)
+        self._load_through_modules([key for key in others if entries.is_live(entries.values[key])], undo=False)
         for key in plain:
             target = entries.values[key]
-            value, storage = _sharded_like(state[key], target), self._parameters.by_id.get(id(target))
-            storage.write(value) if storage else target.copy_(value)
+            if storage := self._parameters.by_id.get(id(target)):
+                storage.write(_sharded_like(state[key], target))
+            else:
+                _copy(target, _sharded_like(state[key], target))
+
+    def _load_through_modules(self, keys: list[str], undo: bool) -> None:
+        """Extra state and quantised weights. The modules may refuse them, so they come before all else."""
+        entries, load = self._entries, self._parameters.model.load_state_dict
+        new = {key: self._state[key] for key in keys if not _is_same(self._state[key], entries.values[key])}
+        if not new:
+            return
+        before = copy.deepcopy({entries.wrapped_keys[key]: entries.values[key] for key in new if undo})
+        try:
+            if ignored := load({entries.wrapped_keys[key]: new[key] for key in new}, False).unexpected_keys:
+                raise ValueError(f"it cannot load {ignored[0]}")
+        except Exception as error:
+            load(before, False)
+            raise ValueError(
+                f"The model refused {some_of(list(new), 3)}: {error}. Nothing was imported. Build it from those "
+                "values, or leave them out with strict=False."
+            ) from error
 
     def _check(self, key: str, target: object, value: object) -> None:
         if not isinstance(target, Tensor):
             return
         if not isinstance(value, Tensor) or value.is_meta or target.is_meta:
             problem = "is no tensor with values, or the model's is not"
-        elif not self._entries.is_plain(target):
+        elif not self._entries.is_live(target):
             return
         elif nn.parameter.is_lazy(target) or value.shape != target.shape:
             problem = f"has shape {tuple(value.shape)}, and the model's has {tuple(target.size())}"
+        elif not self._entries.is_plain(target):
+            return
         elif type(local(value)) not in PLAIN or value.layout != target.layout or value.is_quantized:
             problem = "is sparse or quantised, and the model's is not"
         elif not torch.can_cast(value.dtype, target.dtype):
@@ -121,47 +164,60 @@ class Import:
 def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) -> None:
     """If `fn` raises, what it has changed so far stays changed."""
     merge_model_writes(parameters.masters, keep_edits=True)
+    trained = [x for x in parameters.in_model_order() if x.param.requires_grad and x.shape is not None]
     try:
-        for storage in parameters.in_model_order():
-            if not storage.param.requires_grad or storage.shape is None:
-                continue
-            weight = storage.read()
-            try:
-                answer = fn(storage.name, weight)
-            finally:
-                storage.write_edit(weight)
+        for name, storage in zip(plain_names(parameters.model, [x.name for x in trained]), trained, strict=True):
+            with storage.editing() as weight:
+                answer = fn(name, weight)
             if isinstance(answer, Tensor) and answer.shape == weight.shape and not _same_memory(answer, weight):
-                raise TypeError(f"fn returned a new tensor for {storage.name}. Change it in place, as with copy_().")
+                raise TypeError(f"fn returned a new tensor for {name}. Change the weight in place, as with copy_().")
     finally:
-        write_to_model(parameters.masters)
+        sync_masters(parameters.masters)
 
 
 @contextmanager
-def showing(model: nn.Module, weights: Mapping[Storage, Tensor], device: torch.device) -> Iterator[None]:
-    """Put other weights into the model for a while. Afterwards it is as before, down to its buffers and versions."""
-    buffers = [(table, name, table[name]) for table, name in places(model) if not isinstance(table[name], nn.Parameter)]
-    tensors = [storage.param for storage in weights] + [x for *_, x in buffers if not nn.parameter.is_lazy(x)]
-    tensors = [x for x in dict.fromkeys(tensors) if not x.is_inference()]
+def temporary_weights(model: nn.Module, weights: Mapping[Storage, Tensor], device: torch.device) -> Iterator[None]:
+    """Put other weights into the model for a while. Then its buffers, gradients and versions are restored too."""
+    buffers = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    tensors = [storage.param for storage in weights] + list(model.buffers())
+    tensors = [x for x in tensors if not nn.parameter.is_lazy(x) and not x.is_inference()]
+    grads = [(param, param.grad) for param in model.parameters()]
     with no_grad_no_autocast(device):
         originals, versioned = [x.clone() for x in tensors], (*tensors, *map(local, tensors))
     with torch.autograd._unsafe_preserve_version_counter(versioned):
         try:
             with no_grad_no_autocast(device):
+                model.zero_grad()
                 for storage, weight in weights.items():
                     storage.param.copy_(weight)
             yield
         finally:
             with hold_signals(), no_grad_no_autocast(device):
                 for tensor, original in zip(tensors, originals, strict=True):
-                    tensor.copy_(original) if tensor.shape == original.shape else tensor.set_(original)  # type: ignore[call-overload]
-                for table, name, buffer in buffers:
-                    table[name] = buffer
+                    _copy(tensor if tensor.shape == original.shape else tensor.resize_(original.shape), original)
+                for table, contents in buffers:
+                    for name, buffer in contents.items():
+                        table[name] = buffer
+                for param, grad in grads:
+                    param.grad = grad
 
 
-def _without_wrappers(key: str, prefixes: list[tuple[str, str]]) -> str:
-    for outer, inner in prefixes:
-        key = outer + key.removeprefix(inner) if key.startswith(inner) else key
-    return key
+def _copy(target: Tensor, value: Tensor) -> None:
+    """Also into an expanded buffer, whose elements share memory."""
+    for dim in range(target.ndim if target.layout is torch.strided else 0):
+        if target.stride(dim) == 0 and target.size(dim) > 1:
+            target, value = target.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+    target.copy_(value)
+
+
+def _is_detached(value: object, param: Tensor) -> bool:
+    """Whether a module has saved this parameter as a tensor of its own over the same memory."""
+    plain = type(value) is Tensor and type(param) is nn.Parameter and value.layout is param.layout is torch.strided
+    return plain and value.shape == param.shape and _same_memory(value, param)  # type: ignore[attr-defined, arg-type]
+
+
+def _is_same(new: object, old: object) -> bool:
+    return type(new) is type(old) is Tensor and new.dtype is old.dtype and torch.equal(new.cpu(), old.cpu())  # type: ignore[attr-defined]
 
 
 def _sharded_like(value: Tensor, target: Tensor) -> Tensor:
