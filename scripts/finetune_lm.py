@@ -79,11 +79,38 @@ def draw_batches(sequences: list[list[int]], size: int, count: int, seed: int) -
         yield nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
-def save(folder: Path, model: Any, tokenizer: Any) -> None:
-    """The folder appears whole or not at all."""
+def load_model(name: str, dtype: str = "float32") -> Any:
+    with blame(f"--model {name}"):
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def import_pretrained(updater: Updater, name: str) -> Any:
+    """Brings back the digits that loading in half precision has dropped. Returns the float32 model's configuration."""
+    pretrained = load_model(name)
+    updater.import_weights(pretrained.state_dict())
+    return pretrained.config
+
+
+@torch.no_grad()
+def compare_rounding(updater: Updater, name: str, batches: list[Tensor], when: str) -> None:
+    """Prints the loss of both forms of the weights. Both run in float32 on the CPU, so only the weights differ."""
+    judge = load_model(name).eval()
+    for form, weights in ("rounded", updater.model.state_dict()), ("precise", updater.export_weights()):
+        judge.load_state_dict(weights)
+        pairs = [token_loss(judge, tokens) for tokens in batches]
+        mean = sum(loss * count for loss, count in pairs) / sum(count for _, count in pairs)
+        print(f"{when}, {form} weights: loss {mean:.4f}")
+
+
+def save(folder: Path, updater: Updater, config: Any, tokenizer: Any) -> None:
+    """Saves the precise weights. The folder appears whole or not at all."""
+    model: Any = updater.model
     with blame(f"cannot write {folder}"), TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch, folder.name)
-        model.save_pretrained(partial)
+        model.save_pretrained(partial, state_dict=updater.export_weights())
+        # That has recorded the model's own dtype, to which `from_pretrained` would round the weights again.
+        config.architectures = model.config.architectures
+        config.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
         partial.rename(folder)
 
@@ -97,20 +124,26 @@ def main(args: argparse.Namespace) -> None:
     with blame(f"--model {args.model}"):
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         sequences = read_sequences(args.text, tokenizer, args.max_length)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.model_dtype or "float32")
+    model = load_model(args.model, args.model_dtype or "float32")
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and max(map(len, sequences)) > positions + 1:  # The last token is only predicted.
         raise UserError(f"--model {args.model} reads at most {positions} tokens. Pass that or less as --max-length.")
     with blame("flags"):
         model.to(resolve_device(args.device)).train()
         updater = create_updater_from_args(model, torch.optim.AdamW(model.parameters(), lr=args.lr), args)
+    config = model.config if model.dtype == torch.float32 else import_pretrained(updater, args.model)
     if args.output:
         with blame(f"--output {args.output}"):
             args.output.parent.mkdir(parents=True, exist_ok=True)
     print(f"{updater} on {len(sequences)} sequences")
+    sample = list(draw_batches(sequences, 2, 32, args.seed + 1))
+    if args.eval_rounding:
+        compare_rounding(updater, args.model, sample, "before training")
     finetune(updater, draw_batches(sequences, args.batch_size, args.updates * updater.accum_steps, args.seed))
     if args.output:
-        save(args.output, model, tokenizer)
+        save(args.output, updater, config, tokenizer)
+    if args.eval_rounding:
+        compare_rounding(updater, args.model, sample, "after training")
 
 
 def parse_args() -> argparse.Namespace:
@@ -122,7 +155,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--max-length", type=int, default=64, help="tokens in a sequence, at most")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", type=Path, help="a new folder to save the model in")
+    parser.add_argument("--output", type=Path, help="a new folder to save the model in, in float32")
+    parser.add_argument("--eval-rounding", action="store_true", help="print the loss of rounded and precise weights")
     add_updater_args(parser)
     parser.set_defaults(grad_accum_steps=4, clip_grad=1.0)
     return parser.parse_args()

@@ -94,6 +94,39 @@ def test_the_tuned_model_is_saved_whole_or_not_at_all(tmp_path, monkeypatch):
     assert not torch.equal(type(model).from_pretrained(tuned).lm_head.weight, model.lm_head.weight)
 
 
+def tune(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--output", str(tmp_path / "tuned")])
+    finetune_lm.main(finetune_lm.parse_args())
+    return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", dtype="auto")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_at_a_rate_of_0_the_pretrained_weights_come_back_bit_for_bit(tmp_path, monkeypatch, dtype):
+    base, flags = base_model_and_flags(tmp_path)
+    tuned = tune(tmp_path, monkeypatch, [*flags, "--model-dtype", dtype, "--updates", "1", "--lr", "0"])
+    torch.testing.assert_close(tuned.state_dict(), base.state_dict(), rtol=0, atol=0)
+    assert tuned.lm_head.weight is tuned.transformer.wte.weight
+
+
+def test_a_step_below_the_last_digit_of_bfloat16_is_saved(tmp_path, monkeypatch):
+    base, flags = base_model_and_flags(tmp_path)
+    tuned = tune(tmp_path, monkeypatch, [*flags, "--model-dtype", "bfloat16", "--updates", "1", "--lr", "1e-6"])
+    # Adam's first step moves each weight by the rate.
+    assert (tuned.lm_head.weight - base.lm_head.weight).abs().median().item() == pytest.approx(1e-6, rel=0.02)
+
+
+def test_the_printed_losses_are_those_of_the_saved_model_and_of_its_rounding(tmp_path, monkeypatch, capsys):
+    base, flags = base_model_and_flags(tmp_path)
+    tuned = tune(tmp_path, monkeypatch, [*flags, "--model-dtype", "bfloat16", "--updates", "2", "--eval-rounding"])
+    printed = [float(each) for each in re.findall(r"weights: loss (\S+)", capsys.readouterr().out)]
+    tokens, expected = torch.tensor([[0, 1, 2, 0, 1, 2]]), []
+    for model in base.eval(), tuned.eval():
+        precise = model(tokens, labels=tokens).loss.item()
+        expected += [model.bfloat16().float()(tokens, labels=tokens).loss.item(), precise]
+    assert printed == pytest.approx(expected, abs=6e-5)
+    assert printed[2] != printed[3]
+
+
 def test_the_quality_experiment_learns_alike_on_8_and_32_bit_state():
     from proofs import arms, quality
 
