@@ -1,6 +1,7 @@
 """The fields, the public methods, and the one pipeline that every class runs. Start at `Updater._update`."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -18,6 +19,7 @@ from ._base.outcome import Later, Outcome
 from ._base.scalars import Scalar
 from ._base.signals import hold_signals
 from ._base.warnings import Warner
+from ._checkpoint.folder.team import Team
 from ._checkpoint.load import load
 from ._checkpoint.parts import Parts
 from ._checkpoint.save import save
@@ -63,6 +65,7 @@ from .transforms import Transform
 R = TypeVar("R", bound=StepResult | None)
 
 _CLOSED = "This updater is closed. Build a new one, which can take over the same model and optimizer."
+_HALF_LOADED = "A load failed halfway, so the run is part old and part new. Load a checkpoint before you go on."
 _AVERAGED = "The model holds an average, so the updater cannot train, save, load or edit. Leave averaged() first."
 
 
@@ -400,6 +403,29 @@ class Updater:
             self._parameters.refresh()
         return tuple(plan.last.name for plan in self._planner.plans or self._planner.expected(self._step_options(None)))
 
+    @never_compiled
+    def save(self, folder: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
+        """Write the whole run to a folder, with the model and the caller's `extra`. Every rank must call it."""
+        from ._checkpoint.folder.save import save_folder
+
+        with self._on_weights():
+            save_folder(self._parts(), Team(self._ranks, self._device), folder, extra)
+
+    @never_compiled
+    def load(self, folder: str | os.PathLike[str], strict: bool = True) -> Any:
+        """Resume from what `save` wrote, also on other ranks or with other wrappers, and return the `extra`.
+
+        With `strict=False`, a weight, scheduler, EMA, average or transform that only one side has is a warning.
+        """
+        from ._checkpoint.folder.load import load_folder
+
+        def refuse(halfway: bool) -> None:
+            self._refusal = _HALF_LOADED if halfway else None
+
+        with self._loading():
+            self._reducer.reshard()
+            return load_folder(self._parts(), Team(self._ranks, self._device), folder, strict, refuse)
+
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
         self._accumulator.check_intact()
@@ -411,10 +437,11 @@ class Updater:
 
         With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
         """
-        with self._changing_state():
+        with self._loading():
             parts, before = self._parts(), self.num_updates
             load(parts, state, strict, num_updates)
             self._averages.recount(before, self.num_updates)
+            self._refusal = None
 
     # The stages, in their order. A subclass overrides those in which its device differs.
 
@@ -576,6 +603,14 @@ class Updater:
     def _changing_state(self) -> Iterator[None]:
         """Ctrl-C and a handler that saves the run wait for the end of this block, in which autograd is off."""
         self._check_usable()
+        with hold_signals(), no_grad_no_autocast(self._device):
+            yield
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """The same for a load, which may follow one that failed."""
+        if self._refusal != _HALF_LOADED:
+            self._check_usable()
         with hold_signals(), no_grad_no_autocast(self._device):
             yield
 

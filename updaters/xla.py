@@ -1,6 +1,7 @@
 """The updaters for torch_xla, where a call records a graph and runs it once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -56,8 +57,10 @@ class UpdaterXla(Updater):
         # An XLA tensor would need torch_xla wherever the file is opened.
         return map_tensors(lambda tensor: tensor.cpu() if _on_xla(tensor) else tensor, super().state_dict())
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
-        super().load_state_dict(state, strict, num_updates=num_updates)
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with super()._loading():
+            yield
         for optimizer in (each for each in reachable(self._optimizers) if isinstance(each, Optimizer)):
             for param, entry in optimizer.state.items():
                 for tensor in (each for each in reachable(entry) if isinstance(each, Tensor)):

@@ -12,4 +12,4 @@ def _pool(size):
     return pool
 
 
-two, four = _pool(2), _pool(4)
+two, three, four = _pool(2), _pool(3), _pool(4)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 from .._base.checks import is_number
 from .._base.optimizers import State
 from .._base.tensors import PLAIN, local
-from .._base.warnings import warn
 from .._weights.eight_bit_state import memory_order, moment_of
 
 _NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
@@ -46,7 +46,8 @@ def read_orders(own: State | None) -> State:
 
 
 def check_contents(own: State, optimizers: Sequence[State]) -> None:
-    if missing := sorted(set(_record(own, _CONTENTS).split()) - _contents(own, optimizers)):
+    recorded = set(_record(own, _CONTENTS).split())
+    if recorded and (missing := sorted(recorded - _contents(own, optimizers))):
         raise ValueError(f"it was saved with {missing[0]}, which is missing")
 
 
@@ -58,10 +59,12 @@ def check_order(saved: list[str], names: list[str]) -> None:
         raise ValueError(f"its parameters are in another order, with {names[now.index(then[at])]} for {names[at]}")
 
 
-def check_values(state: object) -> None:
+def check_values(state: object, lazy: bool) -> None:
     for path, value in _leaves(state):
         name = "/".join(path)
         if isinstance(value, Tensor) and value.is_meta:
+            if lazy:
+                continue
             raise ValueError(f"{name} is a meta tensor, which has no values")
         single = is_number(value) or (type(value) is Tensor and value.numel() == 1)
         ours = not {"schedulers", "transforms", "ema"} & set(path[:2])
@@ -69,23 +72,27 @@ def check_values(state: object) -> None:
             raise ValueError(f"the count {name} is {float(value)}")
 
 
-def warn_of_odd_values(optimizers: Sequence[State], others: State) -> None:
-    """Warn of a moment, or one of the `others`, that will spoil the run. A real run can have saved it, so it loads."""
-    for path, value in _leaves({"optimizer": [saved.get("state") for saved in optimizers], **others}):
-        name = moment_of(path[-1])
-        if path[0] == "optimizer" and name not in MOMENTS:
-            continue
-        if isinstance(value, Tensor) and type(part := local(value)) in PLAIN and part.layout is torch.strided:
-            ends = torch.stack(part.aminmax()).tolist() if part.is_floating_point() and part.numel() else []
-        else:
-            ends = [value] if isinstance(value, float) else []
-        negative = (name in _NEVER_NEGATIVE or path[0] == "window") and min(ends, default=0) < 0
-        if negative or not all(map(math.isfinite, ends)):
-            warn(
-                f"The loaded {'/'.join(path)} is {'negative' if negative else 'not finite'}, so what depends on it "
-                "will stop training or turn NaN. Load an earlier checkpoint, or reset that value."
-            )
-            return
+def find_odd_value(optimizers: Sequence[State], others: State) -> str | None:
+    """The warning for a moment, or one of the `others`, that will spoil the run. A real run can have saved it."""
+    leaves = _leaves({"optimizer": [saved.get("state") for saved in optimizers], **others})
+    return next(filter(None, starmap(describe_if_odd, leaves)), None)
+
+
+def describe_if_odd(path: tuple[str, ...], value: object) -> str | None:
+    name = moment_of(path[-1])
+    if (path[0].startswith("optimizer") and name not in MOMENTS) or getattr(value, "is_meta", False):
+        return None
+    if isinstance(value, Tensor) and type(part := local(value)) in PLAIN and part.layout is torch.strided:
+        ends = [end.item() for end in part.aminmax()] if part.is_floating_point() and part.numel() else []
+    else:
+        ends = [value] if isinstance(value, float) else []
+    negative = (name in _NEVER_NEGATIVE or path[0] == "window") and min(ends, default=0) < 0
+    if not negative and all(map(math.isfinite, ends)):
+        return None
+    return (
+        f"The loaded {'/'.join(path)} is {'negative' if negative else 'not finite'}, so what depends on it "
+        "will stop training or turn NaN. Load an earlier checkpoint, or reset that value."
+    )
 
 
 def _record(own: State | None, prefix: str) -> str:

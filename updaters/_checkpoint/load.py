@@ -2,14 +2,14 @@
 
 It checks all that it can first. Then it loads other people's objects, which may still refuse, and can be taken back.
 It tries each conversion of a tensor and drops the result, since keeping them all would be a second copy of the state.
-Only then does it write to anything in place.
+Only then does it write to anything in place. The tensors of a folder are read at that point, one at a time.
 """
 
 import ast
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,12 +23,13 @@ from .._base.warnings import warn
 from .._post_step.schedulers import timm_schedulers
 from .._weights.batchnorm import STATISTICS
 from .._weights.eight_bit import has_eight_bits
-from .._weights.eight_bit_state import check_like, has_more_digits, with_memory_order
+from .._weights.eight_bit_state import DIGITS, check_like, has_more_digits, with_memory_order
 from ..averages import describe
-from .damage import check_contents, check_order, check_values, count_states, read_orders, warn_of_odd_values
+from .damage import check_contents, check_order, check_values, count_states, find_odd_value, read_orders
 from .optimizer_state import OptimizerLoad, copy_for
 from .parts import Parts
 from .placeholders import drop_placeholders
+from .source import Source
 
 _VERSIONS = (1, 2, 3)
 _REST = "The rest stays as it was built, and with no scheduler the learning rate stays at its saved value."
@@ -47,21 +48,40 @@ def load(parts: Parts, state: Mapping[str, Any], strict: bool, num_updates: int 
             "state holds no count of updates, which timm's scheduler and EMA need. Pass num_updates=, for "
             "example the finished epochs times the updates per epoch."
         )
-    try:
-        loading = _Load(parts, optimizers, scaler, own, strict)
-        loading.load_what_may_refuse()
-    except Exception as error:
-        reason = str(error) if isinstance(error, ValueError) else repr(error)
-        raise ValueError(
-            f"state does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
-            "optimizer and the updater as in the run that saved it, and make changes after loading."
-        ) from error
+    with refusing("state"), ExitStack() as undo:
+        loading = Load(parts, optimizers, scaler, own, strict, Source())
+        loading.load_what_may_refuse(undo)
+        undo.pop_all()
     loading.commit(num_updates)
     loading.give_warnings()
 
 
-class _Load:
-    def __init__(self, parts: Parts, optimizers: Any, scaler: State | None, own: State | None, strict: bool) -> None:
+@contextmanager
+def refusing(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = str(error) if isinstance(error, ValueError) else repr(error)
+        raise ValueError(
+            f"{subject} does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
+            "optimizer and the updater as in the run that saved it, and make changes after loading."
+        ) from error
+
+
+class Load:
+    """Building it checks the state. `mismatches` are those that the caller has found, and that `strict` refuses."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        optimizers: Any,
+        scaler: State | None,
+        own: State | None,
+        strict: bool,
+        source: Source,
+        mismatches: Sequence[str] = (),
+    ) -> None:
+        self._source = source
         self._parts, self._parameters, self._scaler, self._own = parts, parts.parameters, scaler, own
         self._saved = list(map(_optimizer_state, as_tuple(optimizers)))
         if len(self._saved) != len(parts.parameters.optimizers):
@@ -69,7 +89,7 @@ class _Load:
                 f"it has {len(self._saved)} optimizer(s), and the updater has {len(parts.parameters.optimizers)}"
             )
         self._helpers: list[tuple[Any, State]] = []
-        self._mismatches: list[str] = []
+        self._mismatches = list(mismatches)
         self._ema: State = {}
         self._moves_schedule = False
         self._keeps_rates = False  # A torch scheduler that starts anew goes on from the rate that it finds.
@@ -79,7 +99,7 @@ class _Load:
         self._masters: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor] = {}
         self._averages: list[dict[int, Tensor]] = []
-        check_values({"optimizer": self._saved, "updater": own})
+        check_values({"optimizer": self._saved, "updater": own}, source.lazy)
         if own is not None:
             self._check_own(own)
         if self._mismatches and strict:
@@ -88,7 +108,7 @@ class _Load:
             copy.copy(parts.scaler).load_state_dict(scaler)
         self._follow_orders(read_orders(own))
         pairs = zip(parts.parameters.optimizers, self._saved, strict=True)
-        self._loads = [OptimizerLoad(optimizer, saved, parts.parameters) for optimizer, saved in pairs]
+        self._loads = [OptimizerLoad(optimizer, saved, parts.parameters, source) for optimizer, saved in pairs]
         if own is not None:
             check_contents(own, self._saved)
         # The saved optimizer state of each weight. In 8-bit form it also has what stands for the master.
@@ -183,59 +203,62 @@ class _Load:
         for index, value in values.items():
             param = self._parameters.storages[int(index)].optimizer_param
             check_like(f"the {kind} of parameter {index}", value, param)
-            trial(value, param)
+            if not value.is_meta:
+                trial(value, param)
         return {int(index): value for index, value in values.items()}
 
-    def load_what_may_refuse(self) -> None:
+    def load_what_may_refuse(self, undo: ExitStack) -> None:
+        """Leaves on `undo` what takes it back."""
         parameters, ema = self._parameters, self._parts.ema
-        with ExitStack() as undo:
-            undo.callback(parameters.drop_masters, keep=len(parameters.masters))
-            undo.callback(Snapshot(parameters.optimizers, values=False).restore)
-            # A layer that had been unfrozen may be frozen again in the new process.
-            parameters.rebuild(
-                {
-                    id(storage.param)
-                    for index, storage in enumerate(parameters.storages)
-                    if index in self._masters or has_more_digits(self._entries.get(storage.param, {}))
-                }
-            )
-            for helper, saved in self._helpers:
-                undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
-                helper.load_state_dict(saved)
-            if extra_state := {key: value for key, value in self._ema.items() if not isinstance(value, Tensor)}:
-                undo.callback(ema.load_state_dict, ema.state_dict())
-                (trial := ema.state_dict()).update(extra_state)
-                ema.load_state_dict(trial)
-            dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
-            exact = {
-                id(x.optimizer_param)
-                for x, dtype in zip(parameters.storages, dtypes, strict=False)
-                if str(x.optimizer_param.dtype) == dtype
+        undo.callback(parameters.drop_masters, keep=len(parameters.masters))
+        undo.callback(Snapshot(parameters.optimizers, values=False).restore)
+        # A layer that had been unfrozen may be frozen again in the new process.
+        parameters.rebuild(
+            {
+                id(storage.param)
+                for index, storage in enumerate(parameters.storages)
+                if index in self._masters or has_more_digits(self._entries.get(storage.param, {}))
             }
-            masters = {parameters.storages[index]: master for index, master in self._masters.items()}
-            for each in self._loads:
-                each.begin(exact, masters)
-            parameters.check()  # The saved groups may have options that a storage cannot go with.
-            undo.pop_all()
+        )
+        for helper, saved in self._helpers:
+            undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
+            helper.load_state_dict(saved)
+        if extra_state := {key: value for key, value in self._ema.items() if not isinstance(value, Tensor)}:
+            undo.callback(ema.load_state_dict, ema.state_dict())
+            (trial := ema.state_dict()).update(extra_state)
+            ema.load_state_dict(trial)
+        dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
+        exact = {
+            id(x.optimizer_param)
+            for x, dtype in zip(parameters.storages, dtypes, strict=False)
+            if str(x.optimizer_param.dtype) == dtype
+        }
+        masters = {parameters.storages[index]: master for index, master in self._masters.items()}
+        for each in self._loads:
+            each.begin(exact, masters)
+        parameters.check()  # The saved groups may have options that a storage cannot go with.
 
     def commit(self, num_updates: int | None) -> None:
         parts, own, storages = self._parts, self._own, self._parameters.storages
+        read = self._source.read
         parts.accumulator.reset(self._window)
         for each in self._loads:
             each.finish()
         for index, storage in enumerate(storages):
             if index in self._gradients:
-                storage.grad = copy_for(self._gradients[index], storage.optimizer_param, storage.gradient_dtype)
-            storage.load(self._entries.get(storage.param, {}), self._masters.get(index))
+                storage.grad = copy_for(read(self._gradients[index]), storage.optimizer_param, storage.gradient_dtype)
+            if storage.optimizer_param is not storage.param:  # Any other has its digits in the optimizer's state.
+                entry = self._entries.get(storage.param, {})
+                storage.load(read({key: entry[key] for key in DIGITS if key in entry}), read(self._masters.get(index)))
         if own is not None:
-            parts.averages.load([{storages[at]: value for at, value in each.items()} for each in self._averages])
+            parts.averages.load([((storages[at], read(x)) for at, x in each.items()) for each in self._averages])
         for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
             group.update(rates)
         if parts.scaler is not None and self._scaler:
             parts.scaler.load_state_dict(self._scaler)
         parts.stats.load_state_dict(own["running_stats"] if own else [], open_window=self._window.count > 0)
         if self._ema:
-            parts.ema.load_state_dict(self._ema)
+            self._source.load_module(parts.ema, self._ema)
         post_step, monitor = parts.post_step, parts.post_step.monitor
         (post_step.num_updates, monitor.streak), monitor.stuck = self._counts if own else (0, 0), None
         if num_updates is not None or self._moves_schedule:
@@ -257,7 +280,8 @@ class _Load:
             "window": {key: (own.get("window") or {}).get(key) for key in ("scale", "peak", "shares")},
             "running_stats": own.get("running_stats"),
         }
-        warn_of_odd_values(self._saved, others)
+        if odd := self._source.odd or find_odd_value(self._saved, others):
+            warn(odd)
 
 
 def _groups(parts: Parts) -> list[State]:
@@ -291,7 +315,7 @@ def _names(groups: list[State]) -> list[str]:
 
 def _try_copy(value: Tensor, target: Tensor) -> None:
     """Raise what `target.copy_(value)` would."""
-    if type(local(target)) in PLAIN:
+    if type(local(target)) in PLAIN and not value.is_meta:
         torch.empty_like(target).copy_(value)
 
 

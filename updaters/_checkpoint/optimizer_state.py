@@ -18,6 +18,7 @@ from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .damage import MOMENTS
 from .placeholders import claim
+from .source import Source
 
 # How a step is computed is the business of the optimizer in hand, not of the one that was saved.
 _KERNEL_FLAGS = ("fused", "foreach", "capturable")
@@ -26,8 +27,8 @@ _KERNEL_FLAGS = ("fused", "foreach", "capturable")
 class OptimizerLoad:
     """`begin` may raise, and a `Snapshot` can take it back. `finish` only repeats what `begin` has tried."""
 
-    def __init__(self, optimizer: Optimizer, saved: State, parameters: Parameters) -> None:
-        self._optimizer, self._saved, self._parameters = optimizer, saved, parameters
+    def __init__(self, optimizer: Optimizer, saved: State, parameters: Parameters, source: Source) -> None:
+        self._optimizer, self._saved, self._parameters, self._source = optimizer, saved, parameters, source
         # torch's own load would hold the old state and a copy of the new one at once.
         self._by_tensor = bool(parameters.storage_class(optimizer).needs_kernels) or (
             rule_of(optimizer) is not None
@@ -35,7 +36,8 @@ class OptimizerLoad:
             and not optimizer._optimizer_load_state_dict_post_hooks
         )
         self._needs_no_copy = {id(each) for each in reachable(getattr(optimizer, "state", None))}
-        self._needs_no_copy |= {id(each) for each in reachable(saved) if isinstance(each, Tensor) and claim(each)}
+        if not source.lazy:
+            self._needs_no_copy |= {id(each) for each in reachable(saved) if isinstance(each, Tensor) and claim(each)}
         self.entries: list[tuple[Tensor, State]] = []
         """Each of the optimizer's tensors, with its saved state."""
         if "param_groups" not in saved:  # A wrapper with a layout of its own.
@@ -50,16 +52,23 @@ class OptimizerLoad:
 
     def begin(self, exact: set[int], masters: Mapping[Storage, Tensor]) -> None:
         """Tensors whose `id` is in `exact` had their present dtype in the saved run. `masters` are the saved ones."""
-        optimizer, self._exact, self._masters = self._optimizer, exact, masters
-        if "param_groups" not in self._saved:
-            optimizer.load_state_dict(map_tensors(self._own, self._saved))
+        self._exact, self._masters = exact, masters
+        if not self._source.lazy:
+            self._load(self._saved)
+        elif "param_groups" in self._saved:  # A folder's state is read once the old one is gone.
+            self._load(self._source.read({**self._saved, "state": {}}))
+
+    def _load(self, state_dict: State) -> None:
+        optimizer = self._optimizer
+        if "param_groups" not in state_dict:
+            optimizer.load_state_dict(map_tensors(self._own, state_dict))
             return
         live, required = [dict(group) for group in optimizer.param_groups], set(optimizer.defaults)
-        saved = map_tensors(self._own, {**self._saved, "state": {}})
+        saved = map_tensors(self._own, {**state_dict, "state": {}})
         indices = [index for group in saved["param_groups"] for index in group["params"]]
         if not self._by_tensor:
             held = dict(zip(indices, self._held(), strict=True))
-            for index, entry in self._saved["state"].items():
+            for index, entry in state_dict["state"].items():
                 converted = rule_of(optimizer) and self._converted(entry, held[index][1], held[index][0])
                 saved["state"][index] = converted or map_tensors(self._own, entry)
         for group, current in zip(saved["param_groups"], live, strict=True):
@@ -80,7 +89,7 @@ class OptimizerLoad:
                     check_saved(entry, tensor, rule.moments(group), rule.counts_steps and self._by_tensor)
                 except ValueError as error:
                     raise ValueError(f"in the state of parameter {index}, {error}") from None
-            if self._by_tensor:
+            if self._by_tensor and not self._source.lazy:
                 self._new_entry(entry, tensor, group)  # The result is dropped, since the old state is still alive.
             for state in filter(None, (holder.state.get(tensor) for holder in holders)):
                 self._undo_casts(state, source, tensor, group)
@@ -88,8 +97,10 @@ class OptimizerLoad:
     def finish(self) -> None:
         if self._by_tensor:
             for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
-                if state := self._new_entry(entry, tensor, group):
+                if state := self._new_entry(self._source.read(entry), tensor, group):
                     self._optimizer.state[tensor] = state
+        elif self._source.lazy:
+            self._load(self._source.read(self._saved))
 
     def _new_entry(self, entry: State, tensor: Tensor, group: State) -> State:
         state = self._converted(entry, tensor, group)
@@ -101,7 +112,8 @@ class OptimizerLoad:
 
     def _converted(self, entry: State, tensor: Tensor, group: State) -> State | None:
         storage = self._parameters.by_id[id(tensor)]
-        return storage.convert(entry, self._masters.get(storage), RULES[type(self._optimizer)], group)
+        master = self._source.read(self._masters.get(storage)) if storage.needs_kernels else None
+        return storage.convert(entry, master, RULES[type(self._optimizer)], group)
 
     def _held(self) -> list[tuple[State, Tensor]]:
         return [(group, tensor) for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -127,7 +139,7 @@ class OptimizerLoad:
             return map_tensors(lambda each: each.to(tensor.device, copy=True), value)
         dtype = value.dtype if self._keeps_dtype(key, value, tensor) else tensor.dtype
         alike = value.layout is torch.strided and (value.device, value.dtype) == (tensor.device, dtype)
-        if alike and same_order(value, tensor) and id(value) in self._needs_no_copy:
+        if alike and same_order(value, tensor) and self._may_keep(value):
             return value
         return copy_for(value, tensor, dtype)
 
@@ -145,9 +157,12 @@ class OptimizerLoad:
             elif self._keeps_dtype(key, source[key], tensor) and _dtypes(state[key]) != _dtypes(source[key]):
                 state[key] = map_tensors(lambda each: each.to(tensor.device), source[key])
 
+    def _may_keep(self, tensor: Tensor) -> bool:
+        return self._source.lazy or id(tensor) in self._needs_no_copy
+
     def _own(self, tensor: Tensor) -> Tensor:
         """torch would share memory with the caller's copy."""
-        if id(tensor) in self._needs_no_copy:
+        if self._may_keep(tensor):
             return tensor
         if is_traceable_wrapper_subclass(tensor) and not is_dtensor(tensor):  # It may have no `clone` of its own.
             return transform_subclass(tensor, lambda _, inner: inner.clone())

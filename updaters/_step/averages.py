@@ -1,6 +1,6 @@
 """The moving averages of the precise weights. They move within the update, so they never trail."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -62,11 +62,11 @@ class Averages:
         """The count has changed, though there was no update."""
         self._new_at += new - old
 
-    def load(self, saved: Sequence[Mapping[Storage, Tensor]]) -> None:
+    def load(self, saved: Sequence[Iterable[tuple[Storage, Tensor]]]) -> None:
         """What is not among these starts anew, from the weights as they are before the next update."""
         for index, old in enumerate(self.values):
-            loaded = saved[index] if index < len(saved) else {}
-            self.values[index] = {x: _copied(value, old.pop(x, None), x) for x, value in loaded.items()}
+            loaded = saved[index] if index < len(saved) else ()
+            self.values[index] = {x: _copied(value, old.pop(x, None), x) for x, value in loaded}
         self._new, self._version = [set() for _ in self.settings], -1
 
     def share_with(self, steppers: list[Stepper], count: int) -> None:

@@ -16,12 +16,14 @@ from .._kernels.formats import decode_moment, decode_weight, encode_moment, enco
 from .._kernels.job import BLOCK, flat, is_dense, same_order
 
 SMALL = 4096
+DIGITS = ("extra_bits", "master")
+"""The keys that hold more of a half weight than the model does."""
 _CODES = {"momentum_buffer": torch.int8, "exp_avg": torch.int8, "exp_avg_sq": torch.uint8}
 # A conversion works in pieces of this length, which bounds the memory of its temporaries.
 _PIECE = 2**17
 # While an entry is being loaded, this key has the memory order in which its blocks were formed.
 _ORDER = "memory_order"
-_STORED = (*_CODES, "extra_bits", "master", _ORDER)
+_STORED = (*_CODES, *DIGITS, _ORDER)
 
 
 def stored_keys(weight: Tensor, moments: Mapping[str, str]) -> dict[str, str]:
@@ -146,11 +148,14 @@ def subtract_weight(target: Tensor, weight: Tensor, extra_bits: Tensor) -> None:
         piece.sub_(decode_weight(half, bits))
 
 
+def splits_by_rows(weight: Any) -> bool:
+    return all(each.is_replicate() or getattr(each, "dim", None) == 0 for each in weight.placements)
+
+
 def _has_blocks(weight: Tensor) -> bool:
     """Shards need blocks that lie within rows, so that a checkpoint can be split among other ranks."""
     if is_dtensor(weight) and not all(each.is_replicate() for each in weight.placements):
-        by_rows = all(each.is_replicate() or getattr(each, "dim", None) == 0 for each in weight.placements)
-        return weight.numel() >= SMALL and by_rows and _blocks_fill_rows(weight)
+        return weight.numel() >= SMALL and splits_by_rows(weight) and _blocks_fill_rows(weight)
     return weight.numel() >= SMALL
 
 

@@ -1,0 +1,56 @@
+"""What a folder holds. docs/checkpoints.md lists the sections."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ..._base.checks import brief
+from ..._base.optimizers import State
+from ..._weights.model import plain_names
+from ..._weights.transfer import Entries
+from ...averages import describe
+from ..parts import Parts
+from ..save import save_progress
+from .names import by_name, name_parameters
+from .team import Team
+from .writer import write
+
+
+def save_folder(parts: Parts, team: Team, folder: object, extra: Mapping[str, Any] | None) -> None:
+    def sections() -> State:
+        if not isinstance(extra, Mapping | None):
+            raise TypeError(f"extra={brief(extra)} is not a dict. Pass one, as in extra={{'epoch': epoch}}.")
+        parts.accumulator.check_intact()
+        if parts.accumulator.window.count and team.ranks * team.stages > 1:
+            raise RuntimeError("An open window differs between ranks, so it cannot be saved. Call flush() first.")
+        return _sections(parts) | ({} if extra is None else {"extra": dict(extra)})
+
+    write(folder, team, sections)
+
+
+def _sections(parts: Parts) -> State:
+    parameters, window, averages = parts.parameters, parts.accumulator.window, parts.averages
+    entries = Entries(parameters)
+    names = name_parameters(parameters, entries)
+    storages = {names[id(storage.param)]: storage for storage in parameters.storages}
+    started = [averages.started(at, parts.post_step.num_updates) for at in range(len(averages.settings))]
+    return {
+        "model": entries.values,
+        "masters": {name: master for name, x in storages.items() if (master := x.save()) is not None},
+        "optimizers": [by_name(optimizer, names) for optimizer in parameters.optimizers],
+        "averages": [{name: values[x] for name, x in storages.items() if x in values} for values in started],
+        "gradients": {name: x.grad for name, x in storages.items() if window.count and x.grad is not None},
+        "ema": None if parts.ema is None else _unwrapped_state(parts.ema),
+        "run": {
+            **save_progress(parts),
+            "averages": list(map(describe, averages.settings)),
+            "window": window.state_dict() if window.count else None,
+            "grad_scaler": None if parts.scaler is None else parts.scaler.state_dict(),
+        },
+    }
+
+
+def _unwrapped_state(module: nn.Module) -> State:
+    state = module.state_dict()
+    return dict(zip(plain_names(module, state), state.values(), strict=True))
