@@ -38,6 +38,7 @@ class OptimizerLoad:
         self._needs_no_copy = {id(each) for each in reachable(getattr(optimizer, "state", None))}
         if not source.lazy:
             self._needs_no_copy |= {id(each) for each in reachable(saved) if isinstance(each, Tensor) and claim(each)}
+        self._old: dict[Tensor, State] = {}
         self.entries: list[tuple[Tensor, State]] = []
         """Each of the optimizer's tensors, with its saved state."""
         if "param_groups" not in saved:  # A wrapper with a layout of its own.
@@ -55,7 +56,8 @@ class OptimizerLoad:
         self._exact, self._masters = exact, masters
         if not self._source.lazy:
             self._load(self._saved)
-        elif "param_groups" in self._saved:  # A folder's state is read once the old one is gone.
+        elif "param_groups" in self._saved:  # A folder's state is read when it can replace the old one.
+            self._old = dict(self._optimizer.state) if self._by_tensor else {}
             self._load(self._source.read({**self._saved, "state": {}}))
 
     def _load(self, state_dict: State) -> None:
@@ -97,8 +99,9 @@ class OptimizerLoad:
     def finish(self) -> None:
         if self._by_tensor:
             for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
+                old = self._old.pop(tensor, {})
                 if state := self._new_entry(self._source.read(entry), tensor, group):
-                    self._optimizer.state[tensor] = state
+                    self._optimizer.state[tensor] = {key: _moved_into(old.get(key), x) for key, x in state.items()}
         elif self._source.lazy:
             self._load(self._source.read(self._saved))
 
@@ -174,6 +177,17 @@ def copy_for(value: Tensor, param: Tensor, dtype: torch.dtype | None = None) -> 
     if type(local(param)).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return copy_like(value, param, dtype)
     return value.to(param.device, dtype or param.dtype, copy=True)
+
+
+def _moved_into(old: Any, new: Any) -> Any:
+    """If the old tensor were freed, glibc would keep its memory, and could not always fit a new one into it."""
+    target, source = local(old), local(new)
+    if not all(type(x) is Tensor and x.is_cpu and x.ndim and x.layout is torch.strided for x in (target, source)):
+        return new
+    if (old.shape, target.shape, target.stride(), old.dtype) != (new.shape, source.shape, source.stride(), new.dtype):
+        return new
+    target.copy_(source)
+    return old
 
 
 def _dtypes(value: object) -> list[torch.dtype]:
