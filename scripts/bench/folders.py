@@ -99,20 +99,25 @@ def _times(count: int, width: int, device: torch.device, folder: Path) -> list[s
 
 
 def _kill_saves(folder: Path) -> list[int]:
-    """Each is killed within one and a half times the length of a save."""
+    """Each is killed within the time that a whole one takes."""
     updater, resumed = (_trained(8, 128, torch.device("cpu")) for _ in range(2))
-    counts, length = [0, 0, 0], min(_seconds(partial(updater.save, folder)) for _ in range(3))
-    on_disk = _flat(updater)
-    for _ in range(KILLS):
-        _step(updater)
+
+    def save_in_child(kill_after: float | None = None) -> None:
         if not (child := os.fork()):
             try:
                 updater.save(folder)
             finally:
                 os._exit(0)
-        time.sleep(random.uniform(0, 1.5 * length))
-        os.kill(child, signal.SIGKILL)
+        if kill_after is not None:
+            time.sleep(kill_after)
+            os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
+
+    updater.save(folder)
+    counts, length, on_disk = [0, 0, 0], min(_seconds(save_in_child) for _ in range(3)), _flat(updater)
+    for _ in range(KILLS):
+        _step(updater)
+        save_in_child(kill_after=random.uniform(0, length))
         resumed.load(folder)
         old, on_disk = on_disk, _flat(resumed)
         counts[[torch.equal(on_disk, old), torch.equal(on_disk, _flat(updater)), True].index(True)] += 1

@@ -40,6 +40,16 @@ def test_a_run_goes_back_with_its_ema_and_statistics(kind, tmp_path):
     assert_identical(everything(updater), saved)
 
 
+@pytest.mark.parametrize("storage", ["plain", "masters"])
+def test_a_run_moves_from_the_cpu_to_any_class_and_back(kind, storage, tmp_path):
+    first, second = train(build(EAGER, storage), DATA[:2]), build(kind, storage, seed=1)
+    for source, target in [(first, second), (second, first)]:
+        source.save(tmp_path)
+        target.load(tmp_path)
+        assert_identical(summary(target), summary(source))
+        train(target, DATA[2:3])
+
+
 @pytest.mark.parametrize(("old", "new"), itertools.permutations(STORAGES, 2))
 def test_another_storage_gets_the_precise_weights_and_the_state(old, new, tmp_path):
     first, second = train(build(EAGER, old), DATA[:3]), build(EAGER, new, seed=1)

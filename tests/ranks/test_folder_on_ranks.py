@@ -90,11 +90,7 @@ def on_ranks_optimizers(name, folder):
     def optimizer(params):
         if name == "zero":
             return ZeroRedundancyOptimizer(list(params), torch.optim.Adam, lr=0.01)
-        return (
-            Factored(params)
-            if name == "factored"
-            else pytest.importorskip("torchao.optim").AdamW8bit(params)
-        )
+        return Factored(params) if name == "factored" else pytest.importorskip("torchao.optim").AdamW8bit(params)
 
     def new(seed):
         torch.manual_seed(seed)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -31,6 +32,7 @@ from updaters import NonFiniteError, UpdaterXla, UpdaterXlaWithScaler
 
 PLAIN, SCALED = Kind(UpdaterXla, "xla"), Kind(UpdaterXlaWithScaler, "xla")
 LOCK, RETURNED, BARRIER = threading.Lock(), threading.Event(), threading.Barrier(2, timeout=60)
+FOLDER = tempfile.TemporaryDirectory()
 _sync = torch_xla.sync
 
 
@@ -116,6 +118,10 @@ def replica(rank):
         updater.apply(updater.model([6.0 * rank] * 2) / tokens[0])
     assert values(updater.model.w[0]) == pytest.approx([-3.0, -3.0])
 
+    updater.save(FOLDER.name, {"rank": rank})
+    resumed = PLAIN.build(Weights([0.0, 0.0]), plain_sgd())
+    assert (resumed.load(FOLDER.name), values(resumed.model.w[0])) == ({"rank": rank}, values(updater.model.w[0]))
+
     with pytest.raises(TypeError, match=r"XlaFullyShardedDataParallel.*SPMD"):
         PLAIN.build(XlaFullyShardedDataParallel(locked(joined.Branched)().to("xla")))
 
@@ -160,6 +166,15 @@ def mesh():
     updater.apply(joined.loss_on(model, data[0]), False)
     assert torch.equal(logged[-1], weight)
     assert "devices=" in torch_xla._XLAC._get_xla_sharding_spec(updater.optimizer.state[model.up.weight]["exp_avg"])
+
+    updater.save(FOLDER.name)
+    weight = model.up.weight.detach().cpu()
+    updater.apply(joined.loss_on(model, data[0]), False)
+    updater.load(FOLDER.name)
+    assert torch.equal(model.up.weight.cpu(), weight)
+    updater.apply(joined.loss_on(model, data[0]), False)
+    for tensor in (model.up.weight, updater.optimizer.state[model.up.weight]["exp_avg"]):
+        assert "devices=" in torch_xla._XLAC._get_xla_sharding_spec(tensor)
 
 
 def _train_staggered(index, main, args):
