@@ -6,6 +6,7 @@ import resource
 import pytest
 import torch
 import torch.distributed as dist
+from timm.utils import ModelEmaV3
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -13,8 +14,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from folders import DATA, STORAGES, adamw, build, summary, train
-from helpers import Kind, assert_identical, batches, everything, net, warns_once
+from folders import DATA, STORAGES, Net, adamw, build, summary, train
+from helpers import Kind, assert_identical, batches, everything, loss_of, net, warns_once
 from joined import sharded
 from updaters import Updater
 
@@ -77,6 +78,7 @@ def test_each_layout_resumes_bit_for_bit_and_in_another(two, three, four, storag
 class Factored(torch.optim.SGD):
     """Its state has one number for each row."""
 
+    @torch.no_grad()
     def step(self):
         for param in self.param_groups[0]["params"]:
             rows = param.grad.square().sum(-1, keepdim=True) if param.ndim > 1 else param.grad.square()
@@ -108,6 +110,50 @@ def test_unusual_state_resumes_bit_for_bit(two, name, tmp_path):
     if name == "subclass":
         pytest.importorskip("torchao.optim")
     two(on_ranks_optimizers, name, tmp_path)
+
+
+def on_ranks_replicated_subclass(folder):
+    """Pickled state is compared by its bytes, which must not differ between ranks, before a load or after one."""
+
+    def new(wrap):
+        model = wrap(Net())
+        ema = ModelEmaV3(model)
+        return EAGER.build(model, pytest.importorskip("torchao.optim").AdamW8bit, ema=ema)
+
+    with torch.compiler.set_stance("force_eager"):
+        updater, alone = new(DistributedDataParallel), new(lambda model: model)
+        for _ in range(2):
+            train(updater, batches(1, seed=dist.get_rank())).save(folder)
+            updater.load(folder)
+            alone.load(folder)
+    assert_identical(list(alone.ema.parameters()), list(updater.ema.parameters()))
+
+
+def test_replicas_are_written_once_whatever_their_class(two, tmp_path):
+    pytest.importorskip("torchao.optim")
+    two(on_ranks_replicated_subclass, tmp_path)
+
+
+def on_ranks_stages_with_shards(folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stages", "data"))
+
+    def new(seed):
+        model, twin = (sharded(net(seed + mesh.get_coordinate()[0]), mesh["data"]) for _ in range(2))
+        ema = ModelEmaV3(net(), decay=0.5)
+        ema.module = twin
+        return EAGER.build(model, "adamw", ema=ema, pipeline_group=mesh.get_group("stages"))
+
+    first, second = new(0), new(2)
+    for seed, updater in enumerate((first, second)):
+        loss_of(updater.model, DATA[seed]).backward()
+        updater.apply_gradients()
+    first.save(folder, {"rank": dist.get_rank()})
+    assert second.load(folder) == {"rank": dist.get_rank()}
+    assert_identical(*([x.to_local() for x in (*u.model.parameters(), *u.ema.parameters())] for u in (second, first)))
+
+
+def test_stages_may_be_sharded_and_have_an_ema(four, tmp_path):
+    four(on_ranks_stages_with_shards, tmp_path)
 
 
 def on_ranks_pipeline(storage, folder):
