@@ -18,17 +18,19 @@ def save(parts: Parts, several: bool) -> State:
     sharded = parameters.sharded
     own: State = {
         "version": 1,
-        **save_progress(parts),
+        **save_counts(parts),
         "parameters": [[str(x.optimizer_param.dtype), list(x.optimizer_param.shape)] for x in storages],
         "state_counts": list(map(count_states, optimizers)),
         "placeholders": [[] for _ in optimizers],
         "masters": {str(at): master for at, storage in enumerate(storages) if (master := storage.save()) is not None},
         "window": _save_window(parts),
+        "running_stats": parts.stats.state_dict(),
         "ema": None if parts.ema is None else dict(parts.ema.state_dict()),
     }
     own.update(parameters.format)
     if parts.averages:
         own.update(version=3, averages=_save_averages(parts))
+    own.update(save_helpers(parts))
     write_records(own, optimizers, parts.names())
     for optimizer, saved, placeholders in zip(parameters.optimizers, optimizers, own["placeholders"], strict=True):
         if "state" in saved:  # torch hands out the optimizer's own entries, which a later step would change.
@@ -41,12 +43,15 @@ def save(parts: Parts, several: bool) -> State:
     return state
 
 
-def save_progress(parts: Parts) -> State:
-    """The counts, statistics, schedulers and transforms, which a folder holds in the same form."""
-    saved: State = {"num_updates": parts.post_step.num_updates, "nonfinite_streak": parts.post_step.monitor.streak}
-    for kind, helpers in parts.helpers.items():
-        saved[kind] = [{"class": type(each).__name__, "state": copy.deepcopy(each.state_dict())} for each in helpers]
-    return saved | {"running_stats": parts.stats.state_dict()}
+def save_counts(parts: Parts) -> State:
+    return {"num_updates": parts.post_step.num_updates, "nonfinite_streak": parts.post_step.monitor.streak}
+
+
+def save_helpers(parts: Parts) -> State:
+    return {
+        kind: [{"class": type(each).__name__, "state": copy.deepcopy(each.state_dict())} for each in helpers]
+        for kind, helpers in parts.helpers.items()
+    }
 
 
 def _save_averages(parts: Parts) -> list[State]:

@@ -11,7 +11,7 @@ from ..._weights.model import plain_names
 from ..._weights.transfer import Entries
 from ...averages import describe
 from ..parts import Parts
-from ..save import save_progress
+from ..save import save_counts, save_helpers
 from .names import by_name, name_parameters
 from .team import Team
 from .writer import write
@@ -43,7 +43,9 @@ def _sections(parts: Parts) -> State:
         "gradients": {name: x.grad for name, x in storages.items() if window.count and x.grad is not None},
         "ema": None if parts.ema is None else _unwrapped_state(parts.ema),
         "run": {
-            **save_progress(parts),
+            **save_counts(parts),
+            **save_helpers(parts),
+            "running_stats": parts.stats.state_dict(),
             "averages": list(map(describe, averages.settings)),
             "window": window.state_dict() if window.count else None,
             "grad_scaler": None if parts.scaler is None else parts.scaler.state_dict(),
