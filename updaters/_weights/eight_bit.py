@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import State, optimizer_params, remove_hooks
-from .._base.tensors import HALF, local, merged
+from .._base.tensors import HALF, is_dtensor, local, merged
 from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
 from .eight_bit_state import (
@@ -118,8 +118,12 @@ class EightBitStorage(Storage):
 
     def read(self) -> Tensor:
         state = self._state()
-        if "master" in state:
+        if "master" in state and not is_dtensor(self.param):
             return merged(self.param, state["master"])
+        if "master" in state:  # torch 2.9's `where` would forget the order of FSDP2's shards over tensor parallelism.
+            precise = torch.empty_like(state["master"])
+            local(precise).copy_(merged(local(self.param), local(state["master"])))
+            return precise
         return join_weight(self.param, state["extra_bits"]) if "extra_bits" in state else self.param
 
     def read_copy(self) -> Tensor:
