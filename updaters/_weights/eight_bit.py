@@ -114,7 +114,9 @@ class EightBitStorage(Storage):
     def read_merged(self) -> Tensor:
         """A weight that was set to 0, as by pruning, still has the extra bits of its old value."""
         precise = self.read()
-        return precise if precise is self.param else precise.masked_fill_(self.param == 0, 0)
+        if precise is not self.param:
+            local(precise).masked_fill_(local(self.param) == 0, 0)
+        return precise
 
     def read(self) -> Tensor:
         state = self._state()
