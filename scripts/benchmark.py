@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from bench import compilers, count_parts, host, speed_parts, weights, workloads
+from bench import compilers, count_parts, folders, host, speed_parts, weights, workloads
 from bench.contenders import import_baseline
 from updaters import resolve_device
 
-ALL = *host.PARTS, *speed_parts.PARTS, compilers.compilers, *count_parts.PARTS, *weights.PARTS
+ALL = *host.PARTS, *speed_parts.PARTS, compilers.compilers, *count_parts.PARTS, *weights.PARTS, folders.folders
 PARTS = {part.__name__: [part] for part in ALL}
 GROUPS = {"speed": speed_parts.PARTS, "memory": (count_parts.bytes_per_parameter, count_parts.checkpoints)}
 

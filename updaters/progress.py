@@ -12,7 +12,8 @@ _MEANINGS = {
     "  A masked mean of no tokens is NaN even with weight=0, so divide by mask.sum().clamp(min=1).",
     "gradient": "The loss was finite, and a gradient was not. Look at the named parameter's layer and at what\n"
     "  follows it in the forward pass. With a loss scaler, a few such overflows are normal.",
-    "veto": "A transform vetoed the update. One that did so on another rank alone is not named.",
+    "veto": "A transform vetoed the update by returning a true value. It should return None to let an update pass.\n"
+    "  One that vetoed on another rank alone is not named.",
     "empty": "Every micro-batch of the window had a weight of 0.",
 }
 

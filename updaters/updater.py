@@ -66,7 +66,7 @@ R = TypeVar("R", bound=StepResult | None)
 
 _CLOSED = "This updater is closed. Build a new one, which can take over the same model and optimizer."
 _HALF_LOADED = "A load failed halfway, so the run is part old and part new. Load a checkpoint before you go on."
-_AVERAGED = "The model holds an average, so the updater cannot train, save, load or edit. Leave averaged() first."
+_AVERAGED = "The model holds an average. Leave averaged() first. To export one, then pass average= to export_weights."
 
 
 @dataclass(eq=False, repr=False)
@@ -438,9 +438,7 @@ class Updater:
         With `strict=False`, a scheduler, EMA or transform that only one side has is a warning and no error.
         """
         with self._loading():
-            parts, before = self._parts(), self.num_updates
-            load(parts, state, strict, num_updates)
-            self._averages.recount(before, self.num_updates)
+            load(self._parts(), state, strict, num_updates)
             self._refusal = None
 
     # The stages, in their order. A subclass overrides those in which its device differs.
@@ -612,7 +610,10 @@ class Updater:
         if self._refusal != _HALF_LOADED:
             self._check_usable()
         with hold_signals(), no_grad_no_autocast(self._device):
+            self._post_step.finish()
+            before = self.num_updates
             yield
+            self._averages.recount(before, self.num_updates)
 
     @contextmanager
     def _on_weights(self) -> Iterator[None]:
@@ -641,7 +642,7 @@ class Updater:
         check_count("average", index, least=0)
         if index >= len(self.averages):
             raise IndexError(
-                f"There is no average {index}, since the updater has {len(self.averages)}. Pass averages=."
+                f"There is no average {index}. The updater has {len(self.averages)} in averages=, counted from 0."
             )
         self._post_step.apply_outcome()
         return self._averages.started(index, self.num_updates)

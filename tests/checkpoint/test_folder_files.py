@@ -161,6 +161,7 @@ def test_bad_arguments_are_named(updater, tmp_path):
         (lambda: updater.save(tmp_path, 3), TypeError, "not a dict"),
         (lambda: updater.save(tmp_path, {"fn": lambda: 0}), TypeError, "in extra cannot be pickled"),
         (lambda: updater.load(data_file(tmp_path)), ValueError, "is a file"),
+        (lambda: updater.save(data_file(tmp_path)), ValueError, "is a file"),
     ]:
         with pytest.raises(error, match=words):
             call()

@@ -128,6 +128,7 @@ def test_an_export_goes_into_another_run_with_one_name_for_a_tied_weight():
     [
         (lambda state: state.pop("norm.bias"), "lacks norm.bias"),
         (lambda state: state.update(head=torch.ones(1)), "unknown head"),
+        (lambda state: state.update({"module.x": state.pop("norm.bias")}), "lacks norm.bias.*unknown module.x"),
         (lambda state: state.update({"norm.bias": torch.ones(4)}), r"norm.bias.*\(4,\).*\(3,\)"),
         (lambda state: state.update({"norm.bias": [0.0] * 3}), "norm.bias.*no tensor"),
         (lambda state: state.update({"norm.bias": torch.ones(3, device="meta")}), "norm.bias.*no tensor"),

@@ -32,7 +32,6 @@ from .placeholders import drop_placeholders
 from .source import Source
 
 _VERSIONS = (1, 2, 3)
-_REST = "The rest stays as it was built, and with no scheduler the learning rate stays at its saved value."
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 
 
@@ -269,8 +268,9 @@ class Load:
         if self._mismatches:
             new_ema = parts.ema is not None and not self._ema
             advice = " So load the model's weights into ema.module, unless it was built from them." if new_ema else ""
-            parts_left_out = "; ".join(self._mismatches)
-            warn(f"The state was loaded in part: {parts_left_out}. {_REST}{advice}")
+            rate = "" if parts.post_step.schedulers else " With no scheduler, the learning rate stays as it was saved."
+            left_out = "; ".join(self._mismatches)
+            warn(f"The state was loaded in part: {left_out}. The rest stays as it was built.{advice}{rate}")
         # Other buffers may hold inf by design, as may the gradients and the loss of an open window.
         weights = dict(parts.ema.named_parameters()) if self._ema else {}
         others = {

@@ -104,12 +104,13 @@ class Import:
                 self._keys[id(targets[key])] = key
         missing = [key for key, target in targets.items() if id(target) not in self._keys]
         self.unmatched = _IncompatibleKeys(missing, [key for key in state if key not in targets])
-        for kind, keys in zip(("lacks", "has the unknown"), self.unmatched, strict=True):
-            if strict and keys:
-                raise ValueError(
-                    f"state {kind} {some_of(list(map(str, keys)), 3)}, so nothing was imported. Use the keys of the "
-                    "unwrapped model's state_dict(), or pass strict=False."
-                )
+        kinds = zip(("lacks", "has the unknown"), self.unmatched, strict=True)
+        faults = [f"{kind} {some_of(list(map(str, keys)), 3)}" for kind, keys in kinds if keys]
+        if strict and faults:
+            raise ValueError(
+                f"state {', and '.join(faults)}, so nothing was imported. Use the keys of the unwrapped model's "
+                "state_dict(), or pass strict=False."
+            )
 
     def commit(self) -> None:
         entries, state = self._entries, self._state
@@ -170,7 +171,7 @@ def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) ->
             with storage.editing() as weight:
                 answer = fn(name, weight)
             if isinstance(answer, Tensor) and answer.shape == weight.shape and not _same_memory(answer, weight):
-                raise TypeError(f"fn returned a new tensor for {name}. Change the weight in place, as with copy_().")
+                raise TypeError(f"fn returned another tensor for {name}. Change the one that fn gets, as with copy_().")
     finally:
         sync_masters(parameters.masters)
 

@@ -40,6 +40,8 @@ def pending_file(folder: Path, token: str) -> Path:
 
 def begin_save(folder: Path, token: str) -> list[Path]:
     """Returns the older files, which are to be deleted after the commit."""
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file, and save() writes a folder. Pass another path.")
     folder.mkdir(parents=True, exist_ok=True)
     others = sorted(path.name for path in folder.iterdir() if not _OURS.fullmatch(path.name))
     if others and not _has_our_checkpoint(folder):
