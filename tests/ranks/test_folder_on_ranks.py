@@ -2,6 +2,7 @@
 
 import os
 import resource
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from folders import DATA, STORAGES, Net, adamw, build, summary, train
 from helpers import Kind, assert_identical, batches, everything, loss_of, net, warns_once
 from joined import sharded
 from updaters import Updater
+from updaters._checkpoint.folder import writer
 
 EAGER = Kind(Updater, "cpu")
 
@@ -246,6 +248,18 @@ def test_what_differs_is_saved_for_each_rank(two, three, tmp_path):
     three(on_ranks_another_number, tmp_path)
 
 
+def on_ranks_with_a_set(folder):
+    updater = build(EAGER, wrap=DistributedDataParallel)
+    updater.optimizer.param_groups[0]["tags"] = set([0, 8][:: 1 if dist.get_rank() else -1])  # In two orders.
+    train(updater, DATA[:1]).save(folder)
+
+
+def test_a_set_in_another_order_is_no_difference(two, tmp_path):
+    two(on_ranks_with_a_set, tmp_path)
+    (updater := build(EAGER)).load(tmp_path)
+    assert updater.optimizer.param_groups[0]["tags"] == {0, 8}
+
+
 def on_ranks_failures(folder):
     rank, updater = dist.get_rank(), train(build(EAGER, wrap=sharded, accum_steps=2), DATA[:3])
     with pytest.raises(RuntimeError, match=r"Call flush\(\)"):
@@ -276,6 +290,15 @@ def on_ranks_failures(folder):
     if rank == 0:
         os.truncate(next(folder.glob("run/*-1.distcp")), 100)
     with pytest.raises(ValueError, match=r"-1\.distcp is cut short"):
+        updater.load(folder / "run")
+    dist.barrier()
+    if rank == 0:
+        next(folder.glob("run/*-1.distcp")).unlink()
+    with pytest.raises(ValueError, match=r"-1\.distcp is missing"):
+        updater.load(folder / "run")
+    with patch.object(writer, "VERSION", 4):
+        updater.save(folder / "run")
+    with pytest.raises(ValueError, match="format version is 4"):
         updater.load(folder / "run")
     if rank:  # An updater without ranks of its own involves no other process.
         build(EAGER).save(folder / "alone")

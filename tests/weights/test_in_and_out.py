@@ -111,7 +111,7 @@ def test_an_export_has_plain_keys_keeps_ties_and_casts_only_floats(dtype):
     exported = mixed().export_weights(dtype)
     trained = dict.fromkeys(["first.weight", "first.bias", "second.weight", "norm.weight", "norm.bias"], torch.float32)
     others = dict.fromkeys(["second.bias", "norm.running_mean", "norm.running_var"], torch.bfloat16)
-    floats = {key: dtype or each for key, each in (trained | others | {"optimizer parameter 5": torch.float32}).items()}
+    floats = {key: dtype or each for key, each in (trained | others | {"outside_model.0": torch.float32}).items()}
     assert exported.pop("_extra_state") == {"note": 0}
     assert {key: each.dtype for key, each in exported.items()} == floats | {"norm.num_batches_tracked": torch.int64}
     assert exported["first.weight"] is exported["second.weight"]

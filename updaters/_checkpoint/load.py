@@ -24,6 +24,7 @@ from .._post_step.schedulers import timm_schedulers
 from .._weights.batchnorm import STATISTICS
 from .._weights.eight_bit import has_eight_bits
 from .._weights.eight_bit_state import DIGITS, check_like, has_more_digits, with_memory_order
+from .._weights.model import load_entries
 from ..averages import describe
 from .damage import check_contents, check_order, check_values, count_states, find_odd_value, read_orders
 from .optimizer_state import OptimizerLoad, copy_for
@@ -223,9 +224,7 @@ class Load:
             undo.callback(helper.load_state_dict, copy.deepcopy(helper.state_dict()))
             helper.load_state_dict(saved)
         if extra_state := {key: value for key, value in self._ema.items() if not isinstance(value, Tensor)}:
-            undo.callback(ema.load_state_dict, ema.state_dict())
-            (trial := ema.state_dict()).update(extra_state)
-            ema.load_state_dict(trial)
+            load_entries(ema, self._source.read(extra_state), undo)
         dtypes = [dtype for dtype, _ in self._own["parameters"]] if self._own else []
         exact = {
             id(x.optimizer_param)

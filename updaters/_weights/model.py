@@ -1,7 +1,9 @@
 """The model as the user gave it: whether it belongs to the optimizer, where it runs, and a look inside it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -110,6 +112,18 @@ def _wrapped_name(module: nn.Module) -> str | None:
 def places(model: nn.Module) -> list[Place]:
     tables: list[dict] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
     return [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
+
+
+def load_entries(module: nn.Module, entries: Mapping[str, Any], undo: ExitStack | None = None) -> list[str]:
+    """Load some entries of a `state_dict()`, and run the load hooks. Returns the keys that the module did not take.
+
+    The module gets its own values for the rest, and its `_metadata`, so the load looks like any other to it.
+    """
+    state = module.state_dict()
+    if undo is not None:
+        undo.callback(load_entries, module, copy.deepcopy({key: state[key] for key in entries}))
+    state.update(entries)
+    return [key for key in module.load_state_dict(state, strict=False).unexpected_keys if key in entries]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .._base.contexts import no_grad_no_autocast
 from .._base.signals import hold_signals
 from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id
 from .masters import merge_model_writes, sync_masters
-from .model import places, plain_names
+from .model import load_entries, places, plain_names
 from .parameters import Parameters
 from .storage import Storage
 
@@ -32,9 +32,17 @@ class Entries:
         for key, param in zip(plain_names(model, params), params.values(), strict=True):
             if _is_detached(self.values.get(key), param):
                 self.values[key] = param
-        for index, storage in enumerate(parameters.storages):
-            if id(storage.param) not in self._live:
-                self.values[f"optimizer parameter {index}"] = storage.param
+        outside = [storage for storage in parameters.storages if id(storage.param) not in self._live]
+        given = _given_names(parameters) if outside else {}
+        for index, storage in enumerate(outside):
+            key = f"outside_model.{given.get(id(storage.optimizer_param), index)}"
+            self.values[f"{key}.{index}" if key in self.values else key] = storage.param
+
+    def ties(self) -> dict[str, str]:
+        """For each further name of a tied weight, its first."""
+        first: dict[int, str] = {}
+        names = {key: first.setdefault(id(x), key) for key, x in self.values.items() if isinstance(x, nn.Parameter)}
+        return {key: name for key, name in names.items() if key != name}
 
     def is_live(self, value: object) -> bool:
         """False for what a module makes up as it is saved."""
@@ -43,6 +51,14 @@ class Entries:
     def is_plain(self, value: object) -> bool:
         """Whether it is live, and neither packed nor quantised."""
         return self.is_live(value) and type(local(value)) in PLAIN  # type: ignore[arg-type]
+
+
+def _given_names(parameters: Parameters) -> dict[int, str]:
+    """By a tensor's `id`, the name that its optimizer got with it."""
+    groups = [group for optimizer in parameters.optimizers for group in optimizer.param_groups]
+    return {
+        id(x): name for each in groups for x, name in zip(each["params"], each.get("param_names", ()), strict=False)
+    }
 
 
 def export_weights(
@@ -124,19 +140,21 @@ class Import:
                 storage.write(_sharded_like(state[key], target))
             else:
                 _copy(target, _sharded_like(state[key], target))
+        load_entries(self._parameters.model, {})  # A load hook may compute something from the new weights.
 
     def _load_through_modules(self, keys: list[str], undo: bool) -> None:
         """Extra state and quantised weights. The modules may refuse them, so they come before all else."""
-        entries, load = self._entries, self._parameters.model.load_state_dict
+        entries = self._entries
         new = {key: self._state[key] for key in keys if not _is_same(self._state[key], entries.values[key])}
         if not new:
             return
-        before = copy.deepcopy({entries.wrapped_keys[key]: entries.values[key] for key in new if undo})
         try:
-            if ignored := load({entries.wrapped_keys[key]: new[key] for key in new}, False).unexpected_keys:
-                raise ValueError(f"it cannot load {ignored[0]}")
+            with ExitStack() as back:
+                wrapped = {entries.wrapped_keys[key]: value for key, value in new.items()}
+                if ignored := load_entries(self._parameters.model, wrapped, back if undo else None):
+                    raise ValueError(f"it cannot load {ignored[0]}")
+                back.pop_all()
         except Exception as error:
-            load(before, False)
             raise ValueError(
                 f"The model refused {some_of(list(new), 3)}: {error}. Nothing was imported. Build it from those "
                 "values, or leave them out with strict=False."

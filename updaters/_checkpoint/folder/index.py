@@ -28,7 +28,7 @@ def marker(key: str, tensor: Tensor) -> State:
 
 
 def is_marker(value: object) -> bool:
-    return isinstance(value, dict) and KEY in value
+    return isinstance(value, dict) and KEY in value and "layout" in value
 
 
 def layout(tensor: Tensor | None) -> Layout:

@@ -33,6 +33,7 @@ def load_folder(
             with refusing(f"The checkpoint in {path}"):
                 run = SavedRun(parts, team, reader, entries, all_keys)
                 loading = Load(parts, run.optimizers, run.scaler, run.own, strict, run.source, run.mismatches)
+                run.try_model(undo)
                 loading.load_what_may_refuse(undo)
             return run, loading
 

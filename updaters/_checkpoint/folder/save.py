@@ -45,6 +45,7 @@ def _sections(parts: Parts) -> State:
         "run": {
             **save_counts(parts),
             **save_helpers(parts),
+            "ties": entries.ties(),
             "running_stats": parts.stats.state_dict(),
             "averages": list(map(describe, averages.settings)),
             "window": window.state_dict() if window.count else None,

@@ -1,6 +1,7 @@
 """A folder's sections, matched by name with an updater, and put as its own `state_dict()` would have them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.checks import some_of
-from ..._base.optimizers import State
+from ..._base.optimizers import State, optimizer_params
 from ..._base.tensors import HALF
+from ..._weights.batchnorm import STATISTICS
 from ..._weights.eight_bit_state import DIGITS, has_more_digits
 from ..._weights.model import plain_names
 from ..._weights.storage import Storage
@@ -40,24 +42,39 @@ class SavedRun:
         self._digits = {name: {"master": marker} for name, marker in self._masters.items()}
         for named in self._named:
             self._digits |= {name: x for name, x in named["state"].items() if _has_digits(x)}
-
-        self.mismatches: list[str] = []
-        if missing := [key for key in entries.values if key not in self._model]:
-            self.mismatches.append(f"its model lacks {some_of(missing, 3)}")
-        if unknown := [key for key in self._model if key not in entries.values and key not in other_keys]:
-            self.mismatches.append(f"its model has the unknown {some_of(unknown, 3)}")
-        self._weights = {key: self._weight(key, x) for key, x in entries.values.items() if key in self._model}
         run = self._now(reader.index("run"))
+        self.mismatches = list(self._find_mismatches(other_keys, run.pop("ties", {})))
+        self._weights = {key: self._weight(key, x) for key, x in entries.values.items() if key in self._model}
         self.optimizers = [self._optimizer(*pair) for pair in zip(self._named, optimizers, strict=True)]
         self.scaler, self.own = run.pop("grad_scaler"), self._own(run)
 
+    def try_model(self, undo: ExitStack) -> None:
+        self.source.try_module(self._parts.parameters.model, self._model_state(), undo)
+
     def load_model(self) -> None:
-        keys = self._entries.wrapped_keys
-        self.source.load_module(
-            self._parts.parameters.model, {keys[x]: self._weights[x] for x in keys if x in self._model}
-        )
-        for key in self._weights.keys() - keys:
+        for key in self._weights.keys() - self._entries.wrapped_keys:
             self._entries.values[key].copy_(self.source.read(self._weights[key]))
+        self.source.load_module(self._parts.parameters.model, self._model_state())
+
+    def _model_state(self) -> State:
+        return {wrapped: self._weights[x] for x, wrapped in self._entries.wrapped_keys.items() if x in self._weights}
+
+    def _find_mismatches(self, other_keys: set[str], ties: dict[str, str]) -> Iterator[str]:
+        live, live_ties = self._entries.values, self._entries.ties()
+        if missing := [key for key in live if key not in self._model]:
+            yield f"its model lacks {some_of(missing, 3)}"
+        if unknown := [key for key in self._model if key not in live and key not in other_keys]:
+            yield f"its model has the unknown {some_of(unknown, 3)}"
+        then, now = dict[str, str](), dict[str, str]()
+        for key in [key for key in live if key in self._model]:
+            firsts = then.setdefault(ties.get(key, key), key), now.setdefault(live_ties.get(key, key), key)
+            if firsts[0] != firsts[1]:
+                yield f"{key} is tied to {firsts[firsts[0] == key]} in only one of the two models"
+        with_state = {name for named in self._named for name in named["state"]}
+        for at, (named, optimizer) in enumerate(zip(self._named, self._parts.parameters.optimizers, strict=True)):
+            names = [self._names[id(tensor)] for tensor in optimizer_params([optimizer])]
+            if moved := [name for name in names if name in with_state and name not in named["state"]]:
+                yield f"it has the state of {some_of(moved, 3)} under another optimizer than number {at}"
 
     def _read_extra(self, team: Team) -> None:
         reader, self.extra = self._reader, None
@@ -98,6 +115,8 @@ class SavedRun:
         name = self._names[id(target)] if self._names[id(target)] in self._model else key
         marker = self._model[name]
         if (shape := tuple(marker["shape"]) if is_marker(marker) else None) != target.shape:
+            if shape is not None and not isinstance(target, nn.Parameter):  # Some modules resize their buffers.
+                return self._now(marker)
             raise ValueError(f"{key} has shape {tuple(target.shape)}, and was saved with {shape}")
         if marker["dtype"] != target.dtype and name in self._digits:
             return self.source.weight(marker, self._digits[name], target, target.dtype)
@@ -142,7 +161,10 @@ class SavedRun:
             return {str(at): stand_in(markers[x], storages[at].param) for at, x in enumerate(names) if x in markers}
 
         averages = zip(run["averages"], map(by_index, self._reader.index("averages")), strict=True)
+        # BatchNorm's last finite statistics go by position. Without them, the model's own take their place.
+        then, now = ([key for key in each if key.endswith(STATISTICS)] for each in (self._model, self._entries.values))
         return run | {
+            "running_stats": run["running_stats"] if then == now else [],
             "version": VERSION,
             "parameters": [[str(x.get("dtype")), each.param.shape] for x, each in zip(saved, storages, strict=True)],
             "state_counts": list(map(count_states, self.optimizers)),

@@ -1,6 +1,8 @@
 """A folder's tensors, as the loader sees them: on the meta device for its checks, and read when it commits."""
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +14,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from ..._base.optimizers import State
 from ..._base.tensors import is_dtensor, local, map_tensors, merged
 from ..._weights.eight_bit_state import from_eight_bit, join_weight, splits_by_rows
-from ..._weights.model import places
+from ..._weights.model import load_entries, places
 from ..damage import describe_if_odd
 from ..source import Source
 from .index import KEY, Keys, layout, map_leaves
@@ -35,14 +37,17 @@ class StandIns(Source):
         return map_tensors(lambda x: self._reads[id(x)][1]() if id(x) in self._reads else x, value)
 
     def load_module(self, module: nn.Module, state: State) -> None:
-        """`load_state_dict` would need all values at once, so it gets only what a module makes up as it is saved."""
-        live, unread = module.state_dict(keep_vars=True), {id(table[name]): True for table, name in places(module)}
-        for key, value in state.items():
-            if unread.get(id(live[key])):
-                live[key].copy_(self.read(value))
-                unread[id(live[key])] = False
-        if made_up := {key: self.read(value) for key, value in state.items() if id(live[key]) not in unread}:
-            module.load_state_dict(made_up, strict=False)
+        """`load_state_dict` would need all values at once, so it gets only those that cannot be copied in place."""
+        targets = _in_place_targets(module, state)
+        for key in {id(target): key for key, target in targets.items()}.values():
+            targets[key].copy_(self.read(state[key]))
+        load_entries(module, self.read({key: value for key, value in state.items() if key not in targets}))
+
+    def try_module(self, module: nn.Module, state: State, undo: ExitStack) -> None:
+        """Load the part of the same state that the module may refuse."""
+        targets = _in_place_targets(module, state)
+        if others := {key: value for key, value in state.items() if key not in targets}:
+            load_entries(module, copy.deepcopy(self.read(others)), undo)
 
     def tensor(self, marker: State, like: Tensor, checked: bool = True) -> Tensor:
         """One that is split as `like` is. If it is `checked`, an inf or a NaN in it gets a warning."""
@@ -123,6 +128,12 @@ class StandIns(Source):
 
         self._reads[id(template)] = template, placed
         return template
+
+
+def _in_place_targets(module: nn.Module, state: State) -> dict[str, Tensor]:
+    """All but what a module makes up as it is saved, and the buffers that it has to resize."""
+    live, own = module.state_dict(keep_vars=True), {id(table[name]) for table, name in places(module)}
+    return {key: live[key] for key, x in state.items() if id(live[key]) in own and live[key].shape == x.shape}
 
 
 def _template(shape: Sequence[int], dtype: torch.dtype, like: Any, placements: Sequence[Placement] | None) -> Tensor:

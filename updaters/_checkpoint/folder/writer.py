@@ -190,10 +190,19 @@ def _checksum(tensor: Tensor) -> bytes:
 
 def _pickle_checksum(path: Keys, value: object) -> bytes:
     try:
-        torch.save(value, file := io.BytesIO())
+        torch.save(_without_sets(value), file := io.BytesIO())
     except Exception as error:
         raise TypeError(f"A value in {path[-1]} cannot be pickled: {error}. Use plain values and tensors.") from error
     return hashlib.sha256(file.getbuffer()).digest()
+
+
+def _without_sets(value: object) -> object:
+    """The order of a set of strings differs between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if type(value) is dict:
+        return {key: _without_sets(item) for key, item in value.items()}
+    return list(map(_without_sets, value)) if isinstance(value, list | tuple) else value
 
 
 @contextmanager
