@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.ao import quantization
 from torch.optim.swa_utils import AveragedModel
 
 from folders import adamw
@@ -65,10 +64,21 @@ class Noted(nn.Linear):
             raise ValueError("another vocabulary")
 
 
-def quantization_aware():
-    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
-    model.qconfig = quantization.get_default_qat_qconfig("x86")
-    return quantization.prepare_qat(model)
+class Observing(nn.Linear):
+    """As an observer for quantization does, it sizes a buffer in its first pass or in a load."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("peak", torch.zeros(1))
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        self.peak = torch.maximum(self.peak, outputs.detach().amax(0))
+        return outputs / (1 + self.peak)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.peak.resize_as_(state[f"{prefix}peak"])
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def build(make, seed, ema=False):
@@ -78,7 +88,7 @@ def build(make, seed, ema=False):
 
 
 @pytest.mark.parametrize(
-    ("make", "ema"), [(Cached, False), (Migrating, False), (quantization_aware, False), (Noted, True), (Cached, True)]
+    ("make", "ema"), [(Cached, False), (Migrating, False), (Observing, False), (Noted, True), (Cached, True)]
 )
 def test_the_run_goes_on_bit_for_bit(make, ema, tmp_path):
     first, second = train(build(make, 0, ema)), build(make, 1, ema)
