@@ -116,7 +116,7 @@ def without_bulk_work() -> Iterator[None]:
                 if kernel.fn.__name__ == "finish_norms":  # Or whatever was in that memory might skip the update.
                     args[-1].fill_(1.0)
 
-            patches.enter_context(patch.object(InterpretedFunction, "run", launch))
+            patches.enter_context(patch.object(InterpretedFunction, "__getitem__", lambda x, _: partial(launch, x)))
         yield
 
 

@@ -39,6 +39,7 @@ def kept_bytes(build: Callable[[], object]) -> int:
 
 def _totals(work: Callable[[], None]) -> list[int]:
     """The bytes in use after each allocation and each release."""
+    gc.collect()  # Or the release of older garbage would be counted.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         work()
         gc.collect()

@@ -97,6 +97,6 @@ def test_the_host_time_is_taken_only_of_a_fused_step():
         host.Run(host.Setup("UpdaterCuda", {"fuse": False}, tensors=8))
 
 
-def test_the_cuda_class_keeps_no_gradient_memory_through_the_forward_pass(capsys):
-    weights.forward_memory(Namespace(baseline=None))
-    assert re.findall(r"(\d+)\.0\d \|", capsys.readouterr().out) == ["14", "14", "18", "22"]
+def test_the_cuda_class_keeps_no_gradient_memory_through_the_forward_pass(capfd):
+    in_fresh_process(partial(weights.forward_memory, Namespace(baseline=None)))
+    assert re.findall(r"(\d+)\.0\d \|", capfd.readouterr().out) == ["14", "14", "18", "22"]
