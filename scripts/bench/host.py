@@ -8,6 +8,7 @@ import gc
 import importlib.util
 import random
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -105,7 +106,8 @@ def without_bulk_work() -> Iterator[None]:
     def nothing(*_: object, **__: object) -> None:
         pass
 
-    with ExitStack() as patches:
+    with ExitStack() as patches, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*through .data")  # The made-up norms look like such a write.
         for name in (*_BULK_OPERATORS, "_amp_foreach_non_finite_check_and_unscale_"):
             patches.enter_context(patch.object(torch, name, nothing))
         patches.enter_context(patch.object(torch, "_foreach_norm", lambda tensors, *_, **__: norms[: len(tensors)]))
