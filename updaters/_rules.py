@@ -1,11 +1,11 @@
-"""What we know of each kind of optimizer that has a fused step: its options, its state and its kernels."""
+"""What we know of each kind of optimizer that our kernels can step: its options, its state and its formula."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 
 from ._base.optimizers import State, is_torchs_own, rate_of
 from ._kernels.job import Settings
@@ -16,6 +16,8 @@ _COMMON_OPTIONS = frozenset(("lr", "weight_decay", "maximize", "foreach", "fused
 class Rule(ABC):
     options: ClassVar[frozenset[str]]
     """An option that a later torch adds could change the step, so with any other the optimizer's own step runs."""
+    elementwise: ClassVar[bool] = True
+    """If not, the step needs whole matrices, torch has no fused one, and our kernels run only where they must."""
     counts_steps: ClassVar[bool] = False
     """Whether each parameter's state has a `step`."""
     squares_gradients: ClassVar[bool] = False
@@ -30,9 +32,9 @@ class Rule(ABC):
     def settings(self, group: State) -> Settings:
         """The group's options, for our kernels."""
 
-    @abstractmethod
     def fused_step(self, group: State, tensors: dict[str, list[Tensor]], **scalars: Any) -> None:
         """Call torch's fused step on columns of a `Batch`. The `scalars` are `lr`, `grad_scale` and `found_inf`."""
+        raise NotImplementedError
 
 
 class SgdRule(Rule):
@@ -74,8 +76,20 @@ class AdamRule(Rule):
             torch._foreach_sub_(steps, [scalars["found_inf"]] * len(steps))
 
 
-RULES: dict[type, Rule] = {SGD: SgdRule(), Adam: AdamRule(), AdamW: AdamRule()}
-KNOWN_OPTIMIZERS = "torch's own SGD, Adam or AdamW"
+class MuonRule(Rule):
+    options = _COMMON_OPTIONS | {"momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"}
+    elementwise = False
+
+    def moments(self, group: State) -> dict[str, str]:
+        return {"momentum_buffer": "exp_avg"}
+
+    def settings(self, group: State) -> Settings:
+        """For the first pass of `MuonStepper`. At a rate of -1, SGD adds its direction to a tensor of zeros."""
+        return Settings(False, -1.0, float(group["momentum"]), nesterov=group["nesterov"])
+
+
+RULES: dict[type, Rule] = {SGD: SgdRule(), Adam: AdamRule(), AdamW: AdamRule(), Muon: MuonRule()}
+KNOWN_OPTIMIZERS = "torch's own SGD, Adam or AdamW, or its Muon"
 
 
 def rule_of(optimizer: Optimizer) -> Rule | None:

@@ -40,6 +40,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--clip-mode": {"default": "norm", "choices": MODES, "help": "counts only with --clip-grad"},
     "--grad-accum-steps": {"type": int, "default": 1, "metavar": "N", "help": "micro-batches per update"},
     "--opt-state-bits": {"type": int, "default": 32, "choices": (8, 32), "help": "8 saves most of the memory"},
+    "--opt-shard-state": {"action": "store_true", "help": "split the optimizer's state among the ranks"},
     "--updater-watch-every": {"type": int, "metavar": "N", "help": "per-parameter metrics at every N-th update"},
 }
 
@@ -67,7 +68,8 @@ def create_updater_from_args(
         if name in flags and name not in fields and flags[name] != flags.get(key):
             given = f"{name}={brief(flags[name])}"
             warn(f"{given} in args is ignored. Name it {key} (--{key.replace('_', '-')}), or pass {given} as a field.")
-    read = {name: flags[key] for name, key in {"device": "device", **_KEYS}.items() if key in flags}
+    keys = {"device": "device", "shard_state": "opt_shard_state", **_KEYS}
+    read = {name: flags[key] for name, key in keys.items() if key in flags}
     if "precision" not in fields:
         read["precision"] = _precision(flags)
     if "loss_scale" not in fields:

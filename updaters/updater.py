@@ -32,6 +32,7 @@ from ._gradients.update import Update
 from ._gradients.window import check_loss, check_reported_loss, check_sample_weight
 from ._health.inspection import Inspector
 from ._health.monitor import Evidence, Monitor
+from ._health.replicas import ReplicaCheck
 from ._health.watch import Watch
 from ._kernels.loader import KernelLookup, native_kernels
 from ._options.fields import checked, needs_assigning
@@ -43,6 +44,8 @@ from ._post_step.schedulers import Schedulers, SchedulerStep, warn_if_idle
 from ._ranks.find import find_reducer
 from ._ranks.ranks import Ranks
 from ._ranks.reducer import Reducer
+from ._ranks.shardable import find_owners
+from ._ranks.sharing import Sharing
 from ._step.averages import Averages
 from ._step.closure import ClosureStepper
 from ._step.plan import NO_AVERAGES, StepOptions
@@ -53,6 +56,7 @@ from ._weights.batchnorm import RunningStats
 from ._weights.data_writes import DataWriteCheck
 from ._weights.masters import merge_model_writes, sync_masters
 from ._weights.model import check_pair, check_still_on_meta, compute_devices
+from ._weights.owners import PARTIAL_STATE
 from ._weights.parameters import Parameters, storage_classes
 from ._weights.storage import Storage
 from ._weights.transfer import Import, edit_weights, export_weights, temporary_weights
@@ -126,6 +130,10 @@ class Updater:
     """The other stages of a pipeline, which share the norm and skip together."""
     averages: Sequence[Average] = ()
     """Moving averages of the precise weights, with no second model. See `averaged` and `export_weights`."""
+    process_group: "torch.distributed.ProcessGroup | None" = None
+    """For a model that has no wrapper: the ranks that start from the same weights, and average their gradients."""
+    shard_state: bool | str = False
+    """With DDP or `process_group`, one rank alone keeps each tensor's state. "force" takes any optimizer."""
 
     _scales: ClassVar[bool] = False
     _runs_ahead: ClassVar[bool] = False
@@ -163,12 +171,13 @@ class Updater:
         try:
             self._finish_previous_update()
             update = closure.first_evaluation() if closure else self._collect()
-            watch = self._inspector.inspect(update.grads, self.watch_every)
+            watch = self._inspect(update)
             self._transform(update)
             self._clip(update)
             with phase("step"):
                 steppers, ema = self._plan(update, closure)
                 self._step(update, steppers, watch)
+            self._share(update)
             with phase("finish"):
                 return self._finish(update, ema, watch)
         finally:
@@ -188,9 +197,9 @@ class Updater:
         self.scaler = LossScaler(**self.scaler_kwargs or {}) if self._scales else None
         self._warner = warner = Warner()
         classes = storage_classes(self.master_weights, self.state_bits)
-        self._parameters = parameters = Parameters(module, optimizers, classes, warner)
+        exposed = callable(self.clip_fn) or need_gradients(self.transforms)
+        self._parameters = parameters = Parameters(module, optimizers, classes, warner, exposed)
         parameters.expects_float16 = self._scales or uses_float16(self.precision, module, optimizers)
-        parameters.check(exposed=callable(self.clip_fn) or need_gradients(self.transforms))
         if module is not self.model:
             check_ema_covers(self.ema, module)
         self._planner, self._ema_planner = Planner(parameters), EmaPlanner(parameters)
@@ -203,6 +212,9 @@ class Updater:
         self._ranks = self._reducer.ranks
         if self.pipeline_group is not None:
             self._ranks.stages = Ranks([self.pipeline_group], self._device)
+        parameters.owners = find_owners(self.shard_state, module, optimizers, self._reducer)
+        self._sharing = Sharing(parameters, self._reducer.group, self._device, forced=self.shard_state == "force")
+        self._replicas = ReplicaCheck(parameters, self._reducer, self._device, warner)
         warn_if_idle(self.scheduler, optimizers)
         self._wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
         self._stats, self._inspector = RunningStats(module), Inspector(parameters, warner)
@@ -211,6 +223,7 @@ class Updater:
         self._data_writes, self._idle_clip_fn = DataWriteCheck(parameters, warner), False
         self._accumulator = Accumulator(parameters, self._reducer, self._device, warner)
         # Last, because these are the first to change anything of the user's.
+        self._reducer.start(parameters, self.ema)
         parameters.refresh()
         self._accumulator.set_steps(self.accum_steps)
         self._data_writes.remember()
@@ -226,6 +239,8 @@ class Updater:
             raise ValueError("apply_closure steps one optimizer, and this updater has several. Use apply.")
         if self._parameters.needs_kernels:
             raise ValueError("apply_closure calls the optimizer's own step, which cannot read 8-bit state. Use apply.")
+        if self._parameters.owners:
+            raise ValueError("apply_closure evaluates the model within a step, which shard_state rules out. Use apply.")
         self._accumulator.check_closed("apply_closure")
         self._reducer.check_backward(weighted=False, ends=True)
         evaluate = partial(self._evaluate, with_current_autocast(closure, self._device))
@@ -313,6 +328,7 @@ class Updater:
         """Carry an edit that was made through the optimizer, such as schedule-free's `eval()`, to the model."""
         with self._on_weights():
             sync_masters(self._parameters.masters)
+            self._sharing.send_weights()
 
     def export_weights(
         self, dtype: torch.dtype | None = None, *, average: int | None = None, rank0_only: bool = False
@@ -324,7 +340,8 @@ class Updater:
         check_flag("rank0_only", rank0_only)
         with self._on_weights():
             averages = {} if average is None else self._average(average)
-            return export_weights(self._parameters, dtype, averages, keep=not rank0_only or self._ranks.is_first())
+            keep = not rank0_only or self._ranks.is_first()
+            return export_weights(self._parameters, dtype, averages, keep, self._sharing.fetch)
 
     def import_weights(self, state: Mapping[str, Any], strict: bool = True) -> Any:
         """The reverse: all of `state`, or on an error none. It returns the keys that one side lacks, as torch does."""
@@ -332,9 +349,11 @@ class Updater:
         self._accumulator.check_closed("import_weights")
         with self._on_weights():
             self._post_step.finish()
-            with self._ranks.failing_together(self._parameters.sharded, "import_weights"):
+            collective = self._parameters.sharded or self._parameters.owners is not None
+            with self._ranks.failing_together(collective, "import_weights"):
                 loading = Import(self._parameters, state, strict)
             loading.commit()
+            self._sharing.send_weights()
             self._stats.note_load()
         self._end_call(None)
         return loading.unmatched
@@ -345,7 +364,10 @@ class Updater:
         check_callable("fn", fn)
         self._accumulator.check_closed("edit_weights")
         with self._on_weights():
-            edit_weights(self._parameters, fn)
+            try:
+                edit_weights(self._parameters, fn)
+            finally:
+                self._sharing.send_weights()
 
     @contextmanager
     def averaged(self, index: int = 0) -> Iterator[None]:
@@ -358,7 +380,7 @@ class Updater:
         with ExitStack() as stack:
             stack.callback(self._end_call, None)
             stack.callback(torch.clear_autocast_cache)
-            stack.enter_context(temporary_weights(self._parameters.model, average, self._device))
+            stack.enter_context(temporary_weights(self._parameters, average, self._device, self._sharing.send_weights))
             stack.enter_context(self._reducer.evaluation())
             stack.callback(self._reducer.reshard)
             stack.enter_context(self._refusing(_AVERAGED))
@@ -370,6 +392,7 @@ class Updater:
         if self._refusal != _CLOSED:
             with self._on_weights():
                 self._parameters.detach()
+                self._sharing.gather_state()
                 self._reducer.close()
                 self._averages.load([])
                 self._planner.plans, self._ema_planner = [], EmaPlanner(self._parameters)
@@ -399,7 +422,7 @@ class Updater:
         """For each optimizer, the step that it took last, or is expected to take: "kernels", "torch" or "plain"."""
         if self._refusal == _CLOSED:
             return ("plain",) * len(self._optimizers)
-        if not self._planner.plans:
+        if not self._planner.plans and not self._parameters.owners:  # One rank alone must not deal out new tensors.
             self._parameters.refresh()
         return tuple(plan.last.name for plan in self._planner.plans or self._planner.expected(self._step_options(None)))
 
@@ -430,6 +453,8 @@ class Updater:
         """All that a bit-identical resume needs, but for the model. Like torch's, it shares large tensors."""
         self._accumulator.check_intact()
         with self._changing_state():
+            if self._parameters.owners:
+                raise RuntimeError(PARTIAL_STATE)
             return save(self._parts(), several=isinstance(self.optimizer, list | tuple))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True, *, num_updates: int | None = None) -> None:
@@ -497,6 +522,15 @@ class Updater:
         measured = self.skip_nonfinite or clips or bool(self.transforms)
         return accumulator.close(grads, self.norm_type, measured, self.skip_nonfinite, pool_loss)
 
+    def _inspect(self, update: Update) -> Watch | None:
+        if self._replicas.is_due():
+            checksums = self._replicas.gather()
+            if self._runs_ahead:
+                self._defer(self._replicas.warn, checksums)
+            else:
+                self._replicas.warn(*checksums)
+        return self._inspector.inspect(update.grads, self.watch_every)
+
     def _transform(self, update: Update) -> None:
         if self.transforms:
             with phase("transforms"):
@@ -516,12 +550,13 @@ class Updater:
         if update.grads.exposed:  # The user's code may have added a parameter group, or written to the model.
             self._parameters.refresh()
             merge_model_writes(self._parameters.masters)
+        self._sharing.before_step()
         ema = self._ema_planner.next_step(self.ema)
         self._averages.prepare(self.num_updates)
         steppers: list[Stepper] = [closure] if closure else self._choose_steppers(ema)
         if in_kernel := self._averages or ema:  # The kernels' pass has room for one average.
             in_kernel.share_with(steppers, self.num_updates + 1)
-        skip_if_too_large(update, steppers)
+        skip_if_too_large(update, steppers, sharded=self._parameters.owners is not None)
         return steppers, ema
 
     def _choose_steppers(self, ema: EmaStep | None) -> list[Stepper]:
@@ -533,6 +568,11 @@ class Updater:
             take_step(update, steppers, self._planner, watch.parts if watch else None)
         if not update.grads.exposed:
             self._accumulator.keep_sums(update.grads.backend)
+
+    def _share(self, update: Update) -> None:
+        """With `shard_state`, the owners send their new weights. A host that runs ahead cannot wait to see a skip."""
+        if update.skip is not True:
+            self._sharing.send_weights(self._parameters.trained)
 
     def _finish(self, update: Update, ema: EmaStep | None, watch: Watch | None) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
@@ -648,7 +688,7 @@ class Updater:
         return self._averages.started(index, self.num_updates)
 
     def _find_reducer(self) -> Reducer:
-        return find_reducer(self._parameters.model, self._optimizers, self._device)
+        return find_reducer(self._parameters.model, self._optimizers, self._device, self.process_group)
 
     def _find_kernels(self) -> KernelLookup:
         return native_kernels(self._device)

@@ -49,7 +49,16 @@ class UpdaterXla(Updater):
     def __post_init__(self) -> None:
         if self.state_bits == 8:
             raise ValueError("state_bits=8 works on raw memory, which XLA does not show. Use state_bits=32.")
+        if self.shard_state:
+            raise ValueError("shard_state does not run on XLA, where SPMD shards the state. Leave it out.")
+        if self.process_group is not None:
+            raise ValueError("On XLA the updater averages over the replicas by itself. Leave process_group out.")
         super().__post_init__()
+        if isinstance(self._reducer, XlaReducer) and self._ranks.many:  # In an update it would be another graph.
+            cut_xla_graph()
+            checksums = self._replicas.gather(on_host=True)
+            cut_xla_graph()
+            self._replicas.warn(*checksums)
         if self.scaler is not None:
             self.scaler.keep_on(self._device)
 

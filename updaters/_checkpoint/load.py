@@ -18,7 +18,7 @@ from torch import Tensor
 from .._base.checks import as_tuple, brief, check_count, check_flag
 from .._base.optimizers import State
 from .._base.snapshot import Snapshot
-from .._base.tensors import PLAIN, local
+from .._base.tensors import HALF, PLAIN, local
 from .._base.warnings import warn
 from .._post_step.schedulers import timm_schedulers
 from .._weights.batchnorm import STATISTICS
@@ -212,12 +212,14 @@ class Load:
         parameters, ema = self._parameters, self._parts.ema
         undo.callback(parameters.drop_masters, keep=len(parameters.masters))
         undo.callback(Snapshot(parameters.optimizers, values=False).restore)
+        if parameters.owners:
+            undo.callback(setattr, parameters.owners, "dealt", dict(parameters.owners.dealt))
         # A layer that had been unfrozen may be frozen again in the new process.
         parameters.rebuild(
             {
                 id(storage.param)
                 for index, storage in enumerate(parameters.storages)
-                if index in self._masters or has_more_digits(self._entries.get(storage.param, {}))
+                if index in self._masters or _was_trained(storage.param, self._entries.get(storage.param, {}))
             }
         )
         for helper, saved in self._helpers:
@@ -249,7 +251,8 @@ class Load:
                 entry = self._entries.get(storage.param, {})
                 storage.load(read({key: entry[key] for key in DIGITS if key in entry}), read(self._masters.get(index)))
         if own is not None:
-            parts.averages.load([((storages[at], read(x)) for at, x in each.items()) for each in self._averages])
+            mine = [{at: x for at, x in each.items() if not storages[at].is_remote} for each in self._averages]
+            parts.averages.load([((storages[at], read(x)) for at, x in each.items()) for each in mine])
         for group, rates in zip(_groups(parts), self._rates, strict=True) if self._keeps_rates else ():
             group.update(rates)
         if parts.scaler is not None and self._scaler:
@@ -281,6 +284,11 @@ class Load:
         }
         if odd := self._source.odd or find_odd_value(self._saved, others):
             warn(odd)
+
+
+def _was_trained(param: Tensor, entry: State) -> bool:
+    """A half weight that was trained without more digits must not get a master."""
+    return has_more_digits(entry) if param.dtype in HALF else bool(entry)
 
 
 def _groups(parts: Parts) -> list[State]:

@@ -54,6 +54,10 @@ class OptimizerLoad:
     def begin(self, exact: set[int], masters: Mapping[Storage, Tensor]) -> None:
         """Tensors whose `id` is in `exact` had their present dtype in the saved run. `masters` are the saved ones."""
         self._exact, self._masters = exact, masters
+        if self._parameters.remote and "param_groups" in self._saved:
+            indices = [index for group in self._saved["param_groups"] for index in group["params"]]
+            remote = {at for at, (_, tensor) in zip(indices, self._held(), strict=True) if self._is_remote(tensor)}
+            self._saved = {**self._saved, "state": {k: v for k, v in self._saved["state"].items() if k not in remote}}
         if not self._source.lazy:
             self._load(self._saved)
         elif "param_groups" in self._saved:  # A folder's state is read when it can replace the old one.
@@ -91,7 +95,7 @@ class OptimizerLoad:
                     check_saved(entry, tensor, rule.moments(group), rule.counts_steps and self._by_tensor)
                 except ValueError as error:
                     raise ValueError(f"in the state of parameter {index}, {error}") from None
-            if self._by_tensor and not self._source.lazy:
+            if self._by_tensor and not self._source.lazy and not self._is_remote(tensor):
                 self._new_entry(entry, tensor, group)  # The result is dropped, since the old state is still alive.
             for state in filter(None, (holder.state.get(tensor) for holder in holders)):
                 self._undo_casts(state, source, tensor, group)
@@ -100,7 +104,7 @@ class OptimizerLoad:
         if self._by_tensor:
             for (group, tensor), (_, entry) in zip(self._held(), self.entries, strict=True):
                 old = self._old.pop(tensor, {})
-                if state := self._new_entry(self._source.read(entry), tensor, group):
+                if not self._is_remote(tensor) and (state := self._new_entry(self._source.read(entry), tensor, group)):
                     self._optimizer.state[tensor] = {key: _moved_into(old.get(key), x) for key, x in state.items()}
         elif self._source.lazy:
             self._load(self._source.read(self._saved))
@@ -117,6 +121,10 @@ class OptimizerLoad:
         storage = self._parameters.by_id[id(tensor)]
         master = self._source.read(self._masters.get(storage)) if storage.needs_kernels else None
         return storage.convert(entry, master, RULES[type(self._optimizer)], group)
+
+    def _is_remote(self, tensor: Tensor) -> bool:
+        """The state of another rank's tensor is checked, so that all ranks refuse alike, but it is not read."""
+        return self._parameters.by_id[id(tensor)].is_remote
 
     def _held(self) -> list[tuple[State, Tensor]]:
         return [(group, tensor) for group in self._optimizer.param_groups for tensor in group["params"]]

@@ -41,6 +41,7 @@ class Accumulator:
         self._grad_count = 0  # How many parameters had a gradient after the window's last backward pass.
         self._step_markers: tuple[object, object] | None = None
         self._failed = False
+        self._widened = False  # Whether the window's half gradients have moved to float32 sums.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_step_markers": None}  # A copy's tensors have other versions.
@@ -83,14 +84,15 @@ class Accumulator:
             self._warner.once(
                 "unwrapped",
                 "weight is summed on this rank alone, because the model given to the updater is not wrapped. "
-                "If the ranks train one model, pass the DDP or FSDP2 model.",
+                "If the ranks train one model, pass the DDP or FSDP2 model, or process_group.",
             )
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
         # divide at the end instead, since the quotient would be rounded to half precision.
         mean = reduction == "mean" if reduction else weighted or self._steps > 1
         unit = self._steps if mean and not self.parameters.halves else 1
         self.window.start(mean=mean, unit=unit, scale=scale, weighted=weighted)
-        self.in_graph, self._has_loss = False, True
+        self.in_graph, self._has_loss, self._widened = False, True, True
+        self.parameters.start_window()
 
     def add(
         self, loss: Tensor, weight: Scalar | None, options: Mapping[str, Any], backend: Backend, ends: bool
@@ -101,7 +103,7 @@ class Accumulator:
             self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
         # Half gradients need a float32 sum only where there are several.
         widens = bool(halves) and bool(window.count or not ends or options.get("create_graph"))
-        reads_half = self._reads_half_grads(backend)
+        reads_half, self._widened = self._reads_half_grads(backend), widens
         if reads_half and not widens:
             for storage in halves:
                 storage.spare = None
@@ -144,7 +146,7 @@ class Accumulator:
             self._warner.once(
                 "ranks disagree",
                 "This job has several ranks, but the model is not wrapped and there is no pipeline_group, so each rank "
-                "clips and skips on its own. Pass the DDP or FSDP2 model, or the stages' group as pipeline_group.",
+                "clips and skips on its own. Pass the DDP or FSDP2 model, process_group, or pipeline_group.",
             )
         self.call += 1
         self.parameters.refresh()
@@ -156,14 +158,15 @@ class Accumulator:
         """Average over the ranks what no wrapper has averaged in the backward pass."""
         self.reducer.before_update()
         owes_average = self.reducer.owes_average()
-        if owes_average or self._grad_count:  # The user may have run a backward pass since the window's last.
+        widens = owes_average and (self._widened or not self.reducer.averages_half)
+        if widens or self._grad_count:  # The user may have run a backward pass since the window's last.
             widen_gradients(self.parameters.halves, backend.bucket)
         if owes_average:
             with phase("reduce"):
                 separate_gradients(self.parameters.storages)
                 if self.window.weighted:
                     self._rescale_for(self.window.peak, backend, agree=True)
-                self.reducer.average(self.parameters)
+                self.reducer.average(self.parameters, widens)
 
     def close(self, grads: ScaledGradients, order: float, measured: bool, checked: bool, pool_loss: bool) -> Update:
         """End the window. The gradients' norm is taken if it is to be `measured`, and `checked` for inf and NaN."""

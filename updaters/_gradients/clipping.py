@@ -33,7 +33,7 @@ def clip(
     storages = parameters.storages if chosen is None else parameters.among(_checked(chosen))
     if callable(mode):
         grads.expose_unscaled_grads()
-        mode([storage.optimizer_param for storage in storages if storage.optimizer_param.requires_grad], limit)
+        mode([storage.exposed_param for storage in storages if storage.optimizer_param.requires_grad], limit)
         return
     grads.divide()
     if mode == "agc":

@@ -41,7 +41,7 @@ def run_transforms(
         loss = _common_loss(update, ranks)
 
     def named() -> Iterator[tuple[str, Tensor]]:
-        return ((x.name, x.optimizer_param) for x in parameters.in_model_order() if x.grad is not None)
+        return ((x.name, x.exposed_param) for x in parameters.in_model_order() if x.grad is not None)
 
     bad = as_tensor(nonfinite(norm), grads.backend.device, torch.bool)
     gradients = Gradients(grads.reported(norm), bad, named, loss, count)

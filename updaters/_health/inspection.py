@@ -73,8 +73,8 @@ class Inspector:
             self._warner.once(
                 "ranks disagree",
                 "The optimizer's step communicates with other ranks, but the model is not wrapped, so each rank clips "
-                "and skips on its own. If one rank alone skips, the ranks mix different updates and then hang. Pass a "
-                "DDP or FSDP2 model, or use skip_nonfinite=False with no clip, scaler or transform.",
+                "and skips on its own. If one rank alone skips, the ranks mix different updates and then hang. Pass "
+                "process_group or a wrapped model, or use skip_nonfinite=False with no clip, scaler or transform.",
             )
 
     def check_model(self) -> None:

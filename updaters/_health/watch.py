@@ -44,7 +44,7 @@ class Watch:
     def figures(self, ranks: Ranks) -> tuple[tuple[str | None, ...], Tensor]:
         """The `names` and `figures` of a result's `Details`."""
         for storage in self._watched:
-            if storage not in self._weight_norms:  # The update was skipped.
+            if storage not in self._weight_norms and not storage.is_remote:  # The update was skipped.
                 self._weight_norms |= self._norms({storage: _plain(local(storage.read()))})
         # Each storage gets a column, so that all ranks gather tables of one shape, whichever gradients they have.
         storages, zero = self._parameters.in_model_order(), self._on_device(0.0)
@@ -52,6 +52,8 @@ class Watch:
         table = torch.stack([row.get(storage, zero) for row in rows for storage in storages])
         if ranks.many and any(is_dtensor(storage.param) for storage in storages):
             table = ranks.gather(table).square().mean(0).sqrt()
+        elif self._parameters.owners:  # Only the owner has measured a weight and its change.
+            table = ranks.gather(table).amax(0)
         gradient, weight, change = table.view(len(rows), -1)
         names = tuple(storage.name if storage in self._watched else None for storage in storages)
         return names, torch.stack([gradient / self._divisor, weight, torch.where(weight > 0, change / weight, 0.0)])

@@ -38,6 +38,8 @@ _FIXED = (
     "state_bits",
     "pipeline_group",
     "averages",
+    "process_group",
+    "shard_state",
 )
 _OTHER_NAMES = {
     **dict.fromkeys(("clip_grad", "grad_clip", "max_norm", "max_grad_norm", "gradient_clip_val"), "clip_value"),
@@ -138,16 +140,20 @@ def _check_averages(name: str, value: object) -> None:
         raise TypeError(f"{name}={brief(value)} is not a sequence of Average. Pass a list, as in [Average(0.999)].")
 
 
-def _check_group(name: str, value: object) -> None:
-    if not torch.distributed.is_available() or not isinstance(value, torch.distributed.ProcessGroup):
-        raise TypeError(
-            f"{name}={brief(value)} is not a process group of this rank. Pass the one that the stages talk over, "
-            "such as mesh['pp'].get_group()."
+def _check_shard_state(name: str, value: object) -> None:
+    if not isinstance(value, bool) and not (isinstance(value, str) and value == "force"):
+        raise (ValueError if isinstance(value, str) else TypeError)(
+            f"{name}={brief(value)} is unknown. Pass True, False or 'force'."
         )
 
 
+def _check_group(name: str, value: object, wanted: str) -> None:
+    if not torch.distributed.is_available() or not isinstance(value, torch.distributed.ProcessGroup):
+        raise TypeError(f"{name}={brief(value)} is not a process group of this rank. Pass {wanted}.")
+
+
 _FLAGS = ("create_graph", "skip_nonfinite")
-_REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_bits", "averages")
+_REQUIRED = (*_FLAGS, "fuse", "norm_type", "accum_steps", "transforms", "state_bits", "averages", "shard_state")
 _CHECKS: dict[str, Callable[[str, Any], None]] = {
     **dict.fromkeys((*_FLAGS, "after_step_closure", "master_weights"), check_flag),
     **dict.fromkeys(("accum_steps", "max_skips", "watch_every"), check_count),
@@ -163,6 +169,8 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
     "ema": check_ema,
     "transforms": check_transforms,
     "state_bits": _check_state_bits,
-    "pipeline_group": _check_group,
+    "pipeline_group": partial(_check_group, wanted="the one that the stages talk over, such as mesh['pp'].get_group()"),
+    "process_group": partial(_check_group, wanted="torch.distributed.group.WORLD, or what new_group() returned"),
+    "shard_state": _check_shard_state,
     "averages": _check_averages,
 }

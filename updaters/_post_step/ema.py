@@ -97,6 +97,11 @@ def _must_be_copied(average: Tensor, source: Tensor, library: str | None) -> boo
     return average.dtype in HALF or _is_subclass(source) if average.is_floating_point() else library == _TORCH
 
 
+def _precise_weights(parameters: Parameters) -> Mapping[int, Storage]:
+    """By a parameter's `id`. With `shard_state` no rank has them all, so an EMA follows the model's own weights."""
+    return {} if parameters.owners else parameters.by_id
+
+
 class Pairs:
     """Each tensor of an EMA with the model's. Pairing is slow, so it is repeated only when either has changed."""
 
@@ -108,7 +113,8 @@ class Pairs:
         self._contents, self.places = self._look(), places(parameters.model)
         pairs, self.copied = self._pair(ema, parameters.model) if library in (_TIMM, _TORCH) else ([], [])
         self.frozen = [pair for pair in pairs if _must_be_copied(*pair, library)]
-        frozen, held, by_id = set(map(id, chain(*self.frozen))), set(map(id, self._contents)), parameters.by_id
+        frozen, held = set(map(id, chain(*self.frozen))), set(map(id, self._contents))
+        by_id = _precise_weights(parameters)
         _refuse_half(ema, (each for each in ema.parameters() if id(each) not in frozen))
         self.hidden = [place for place in [*places(ema), *self.places] if id(place[0][place[1]]) in frozen]
         self.averaged = [pair for pair in pairs if id(pair[0]) not in frozen]
@@ -163,7 +169,7 @@ class EmaStep:
     @property
     def copies_weights(self) -> bool:
         """Whether `take` holds a float32 copy of many parameters at once."""
-        mastered = {id(storage.param) for storage in self._parameters.masters}
+        mastered = {key for key, storage in _precise_weights(self._parameters).items() if storage.has_master}
         return any(each.dtype in HALF and id(each) not in mastered for each in self._parameters.model.parameters())
 
     def share_with(self, steppers: list[Stepper], count: int) -> None:
@@ -187,7 +193,7 @@ class EmaStep:
 
     def _precise(self, tensor: Tensor, known: dict[int, Tensor]) -> Tensor:
         if id(tensor) not in known:  # Stored, so that tied weights stay tied.
-            storage = self._parameters.by_id.get(id(tensor))
+            storage = _precise_weights(self._parameters).get(id(tensor))
             value = tensor if storage is None else storage.read()
             known[id(tensor)] = value.float() if value.dtype in HALF else value
         return known[id(tensor)]
@@ -212,7 +218,7 @@ class TimmEmaStep(EmaStep):
     def take(self, count: int) -> None:
         self._pairs.reshard()
         self._pairs.copy_frozen()
-        in_kernel, by_id, stand_ins = self._in_kernel, self._parameters.by_id, self.stand_ins()
+        in_kernel, by_id, stand_ins = self._in_kernel, _precise_weights(self._parameters), self.stand_ins()
         rate = self._rate if in_kernel else 1 - self.ema.get_decay(count)
         moved: list[tuple[Tensor, Tensor]] = []
         copied = [(average, stand_ins.get(id(source), source)) for average, source in self._pairs.copied]

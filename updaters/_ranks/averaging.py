@@ -1,16 +1,13 @@
 """Averaging gradients by hand, where no wrapper did it in the backward pass."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
-
-# DDP's default, which bounds the extra memory as well.
-_BUCKET_BYTES = 25 * 2**20
+from .._weights.storage import Storage, gradients
 
 
 def average_gradients(
@@ -18,20 +15,22 @@ def average_gradients(
     storages: list[Storage],
     average: Callable[[list[Tensor]], None],
     read: Callable[[Tensor], list[float]],
+    widened: bool = True,
 ) -> None:
     """Average over the ranks. A gradient that some ranks lack counts as 0 there; one that all lack stays None.
 
-    `average` works in place on a list of tensors, and `read` brings a tensor to the host.
+    `average` works in place on a list of tensors, and `read` brings a tensor to the host. Unless they are `widened`,
+    the gradients of half weights are half too.
     """
     if not storages:
         return
-    sparse = set(parameters.among(sparse_weights(parameters.model)))
-    absent = [storage.grad is None for storage in storages]
-    for storage in storages:
-        if storage.grad is None:
-            zeros = torch.zeros_like(storage.optimizer_param, dtype=storage.gradient_dtype)
-            storage.grad = zeros.to_sparse(1) if storage in sparse else zeros
-    grads = [grad for storage in storages if (grad := storage.grad) is not None]
+    absent = [grad is None for grad in gradients(storages)]
+    sparse = set(parameters.among(sparse_weights(parameters.model))) if any(absent) else ()
+    for storage in compress(storages, absent):
+        dtype = storage.gradient_dtype if widened else getattr(storage.param, "grad_dtype", None)
+        zeros = torch.zeros_like(storage.param, dtype=dtype)
+        storage.grad = zeros.to_sparse(1) if storage in sparse else zeros
+    grads = [grad for grad in gradients(storages) if grad is not None]
 
     # A vector of ones and zeros is averaged along with the gradients, and tells which of them any rank had.
     # A rank that had them all need not read it, and so does not wait for its device.
@@ -47,37 +46,12 @@ def average_gradients(
                 storage.grad = None
 
 
+def refuse_sparse_over_nccl(group: "torch.distributed.ProcessGroup", model: nn.Module, reduced: set[int]) -> None:
+    """`reduced` has the `id` of each weight whose gradient is averaged."""
+    sparse = {id(weight) for weight in sparse_weights(model) if weight.requires_grad}
+    if torch.distributed.get_backend(group) == "nccl" and sparse & reduced:
+        raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
+
+
 def sparse_weights(model: nn.Module) -> list[Tensor]:
     return [each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]
-
-
-def all_reduce_mean(tensors: list[Tensor], group: "torch.distributed.ProcessGroup") -> None:
-    """Average over a torch.distributed group, with one all-reduce for each bucket."""
-    size = torch.distributed.get_world_size(group)
-    for bucket in _buckets(tensors):
-        # Dividing first keeps a sum of half-precision gradients from overflowing.
-        if bucket[0].is_sparse:
-            mean = bucket[0].coalesce() / size
-            torch.distributed.all_reduce(mean, group=group)
-            bucket[0].copy_(mean)
-            continue
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).div_(size)
-        torch.distributed.all_reduce(flat, group=group)
-        parts = flat.split([tensor.numel() for tensor in bucket])
-        torch._foreach_copy_(bucket, [part.view_as(each) for part, each in zip(parts, bucket, strict=True)])
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    open_buckets: dict[object, list[Tensor]] = defaultdict(list)
-    sizes: dict[object, int] = defaultdict(int)
-    for tensor in tensors:
-        if tensor.is_sparse:
-            yield [tensor]
-            continue
-        kind = tensor.device, tensor.dtype
-        open_buckets[kind].append(tensor)
-        sizes[kind] += tensor.nbytes
-        if sizes[kind] >= _BUCKET_BYTES:
-            del sizes[kind]
-            yield open_buckets.pop(kind)
-    yield from open_buckets.values()

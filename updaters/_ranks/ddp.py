@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._base.optimizers import remove_hooks
 from .._base.tensors import is_dtensor
 from .._weights.parameters import Parameters
-from .averaging import all_reduce_mean, average_gradients, sparse_weights
+from .averaging import average_gradients, refuse_sparse_over_nccl
+from .buckets import all_reduce_mean
 from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
 
@@ -43,15 +44,17 @@ def _in_buckets(wrapper: DistributedDataParallel) -> list[Tensor]:
 class DdpReducer(Reducer):
     """DDP reduces in a window's last backward pass. Where it did not, the gradients are averaged by hand."""
 
+    group: "torch.distributed.ProcessGroup"
+
     def __init__(self, wrappers: list[DistributedDataParallel], device: torch.device) -> None:
-        self._group = wrappers[0].process_group
+        self.group = wrappers[0].process_group
         if len({tuple(torch.distributed.get_process_group_ranks(each.process_group)) for each in wrappers}) > 1:
             raise ValueError(
                 "model holds DistributedDataParallel modules on different process groups. Give each its own "
                 "optimizer and updater."
             )
         weights = [weight for wrapper in wrappers for weight in wrapper.parameters()]
-        super().__init__(Ranks(mesh_groups(weights, [self._group]), device))
+        super().__init__(Ranks(mesh_groups(weights, [self.group]), device))
         self._wrappers = wrappers
         self._weights = [
             weight
@@ -61,9 +64,8 @@ class DdpReducer(Reducer):
         ]
         delayed = [weight for wrapper in wrappers for weight in wrapper._delay_all_reduce_params]
         self._covered = set(map(id, [*self._weights, *delayed]))
-        sparse = {id(weight) for wrapper in wrappers for weight in sparse_weights(wrapper) if weight.requires_grad}
-        if torch.distributed.get_backend(self._group) == "nccl" and sparse.intersection(map(id, self._weights)):
-            raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
+        for wrapper in wrappers:
+            refuse_sparse_over_nccl(self.group, wrapper, set(map(id, self._weights)))
         reduced = {id(weight) for wrapper in wrappers for weight in _in_buckets(wrapper)}
         self._frozen = [weight for weight in self._weights if id(weight) not in reduced]
         self._local = False  # Whether the window holds gradients that no reduction has reached.
@@ -97,7 +99,7 @@ class DdpReducer(Reducer):
         # hang a rank that failed alone, where its exception should end the job.
         if self._in_flight:
             self._in_flight = False
-            torch.distributed.barrier(self._group)
+            torch.distributed.barrier(self.group)
         yield
 
     def after_backward(self, widened: bool) -> None:
@@ -144,9 +146,9 @@ class DdpReducer(Reducer):
     def owes_average(self) -> bool:
         return self.ranks.many and bool(self._unreduced())
 
-    def average(self, parameters: Parameters) -> None:
+    def average(self, parameters: Parameters, widened: bool) -> None:
         storages = parameters.among(self._unreduced())
-        average_gradients(parameters, storages, partial(all_reduce_mean, group=self._group), Tensor.tolist)
+        average_gradients(parameters, storages, partial(all_reduce_mean, group=self.group), Tensor.tolist)
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 

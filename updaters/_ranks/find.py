@@ -8,8 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._base.optimizers import optimizer_params
+from .._base.tensors import is_dtensor
 from .ddp import DdpReducer
 from .fsdp import FsdpReducer, sharded_modules
+from .group import GroupReducer
 from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
 from .replicate import replicated_modules, wrapper_of
@@ -20,8 +22,13 @@ _REFUSED = {
 }
 
 
-def find_reducer(model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> Reducer:
-    """For the ranks that the model's wrappers and the sharded parameters span."""
+def find_reducer(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    device: torch.device,
+    group: "torch.distributed.ProcessGroup | None",
+) -> Reducer:
+    """For the ranks of `group`, or those that the model's wrappers and the sharded parameters span."""
     for kind in {kind.__name__ for module in model.modules() for kind in type(module).__mro__} & _REFUSED.keys():
         raise TypeError(
             f"model is wrapped in {kind}, whose shards look like whole tensors, so the norm and the skip "
@@ -34,7 +41,15 @@ def find_reducer(model: nn.Module, optimizers: Sequence[Optimizer], device: torc
             "Shard all of it, or give each part its own optimizer and updater."
         )
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    weights = [*model.parameters(), *optimizer_params(optimizers)]
+    if group is not None:
+        if wrappers or replicated or sharded or any(map(is_dtensor, weights)):
+            raise ValueError(
+                "process_group is for a model that has no wrapper, and this one is wrapped in DDP or sharded, which "
+                "averages its gradients already. Leave process_group out."
+            )
+        return GroupReducer(group, model, device)
     if wrappers or replicated:
         return DdpReducer([*wrappers, *map(wrapper_of, replicated)], device)
-    ranks = Ranks(mesh_groups([*model.parameters(), *optimizer_params(optimizers)], []), device)
+    ranks = Ranks(mesh_groups(weights, []), device)
     return FsdpReducer(ranks, sharded) if sharded else Reducer(ranks)

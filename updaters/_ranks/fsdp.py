@@ -32,6 +32,11 @@ class FsdpReducer(Reducer):
     def __init__(self, ranks: Ranks, modules: list[Any]) -> None:
         super().__init__(ranks)
         self._modules = modules
+        weights = (weight for module in modules for weight in module.parameters())
+        self.group = next(filter(None, map(_replica_group, weights)), None)
+
+    def is_replicated(self, weight: Tensor) -> bool:
+        return self.group is not None and _replica_group(weight) is self.group
 
     def covers(self, weight: Tensor) -> bool:
         return is_dtensor(weight)
@@ -115,6 +120,13 @@ class FsdpReducer(Reducer):
         for state in (module._get_fsdp_state() for module in self._modules):
             groups += getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.9 has one.
         return [group for group in groups if group is not None]
+
+
+def _replica_group(weight: Tensor) -> "torch.distributed.ProcessGroup | None":
+    """Under hybrid sharding, the first dimension of the mesh replicates."""
+    if is_dtensor(weight) and weight.device_mesh.ndim > 1 and weight.placements[0].is_replicate():
+        return weight.device_mesh.get_group(0)
+    return None
 
 
 def _has_unsharded_gradient(parameter: Any) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import is_second_order, optimizer_params
@@ -17,6 +18,10 @@ class Reducer:
 
     gathers = False
     """Whether the model may show gathered copies in the place of its weights, until `reshard`."""
+    averages_half = False
+    """Whether `average` takes the half gradients of a single micro-batch as they are."""
+    group: "torch.distributed.ProcessGroup | None" = None
+    """The ranks that have copies of this rank's weights."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -40,6 +45,13 @@ class Reducer:
     def covers(self, weight: Tensor) -> bool:
         """Whether the ranks hold this weight together, as copies or as shards."""
         return True
+
+    def is_replicated(self, weight: Tensor) -> bool:
+        """Whether this rank's part of the weight should be the same on the other ranks of `group`."""
+        return self.group is not None and self.covers(weight)
+
+    def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
+        """Runs once, when the updater has accepted its arguments."""
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         """Refuse a micro-batch that the wrapper is not set up for. `ends` says whether an update follows it."""
@@ -75,8 +87,8 @@ class Reducer:
         """Whether some gradients still differ between ranks. The answer is the same on every rank."""
         return False
 
-    def average(self, parameters: Parameters) -> None:
-        """Average those gradients."""
+    def average(self, parameters: Parameters, widened: bool) -> None:
+        """Average those gradients. `widened` says whether those of half weights are in float32."""
 
     def reshard(self) -> None:
         """Drop gathered copies of the weights, which would hide the real ones or outlive a change to them."""

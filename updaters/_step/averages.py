@@ -115,7 +115,7 @@ def _move_dense(pairs: list[tuple[Tensor, Tensor]], rate: float, skip: Flag) -> 
 
 
 def _is_trained(storage: Storage) -> bool:
-    return storage.param.requires_grad and storage.shape is not None
+    return storage.param.requires_grad and storage.shape is not None and not storage.is_remote
 
 
 def _is_dense_float32(storage: Storage) -> bool:

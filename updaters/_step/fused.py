@@ -49,12 +49,6 @@ class FusedStepper(BatchStepper):
         wraps = hasattr(local(param), "__tensor_flatten__")
         return "is not dense in memory" if wraps or not fills_memory(local(param)) else None
 
-    def would_overflow(self, update: Update) -> Flag:
-        norm = update.norm
-        on_gpu = isinstance(norm, Tensor) or self._device.type != "cpu"
-        squares = self.rule.squares_gradients and not update.grads.has_float64
-        return on_gpu and squares and norm is not None and update.bound > _LARGEST_NORM and norm > _LARGEST_NORM
-
     def _finish_prepare(self) -> str | None:
         if self.table.new_state and not self.rule.fuses_all_tensors:
             return "some parameters have no state yet"
@@ -116,9 +110,6 @@ class FusedFlagStepper(Stepper):
         sharded = {(each.key.group, each.key.sharded) for each in rows}
         return reason or ("only some parameters are sharded" if len(dict(sharded)) < len(sharded) else None)
 
-    def would_overflow(self, update: Update) -> Flag:
-        return self._fused is not None and self._fused.would_overflow(update)
-
     def _call_optimizer(self) -> None:
         with self._flags_set():
             super()._call_optimizer()
@@ -144,6 +135,14 @@ class FusedFlagStepper(Stepper):
             for group, key, original, value in changes:
                 if group[key] is value:  # Unless a hook has set it.
                     group[key] = original
+
+
+def squares_would_overflow(update: Update) -> Flag:
+    """Whether finite gradients are too large for torch's fused Adam."""
+    norm, grads = update.norm, update.grads
+    on_gpu = isinstance(norm, Tensor) or grads.backend.device.type != "cpu"
+    unbounded = on_gpu and not grads.has_float64 and update.bound > _LARGEST_NORM
+    return unbounded and norm is not None and norm > _LARGEST_NORM
 
 
 def _lies_like(tensor: Tensor, other: Tensor) -> bool:

@@ -103,18 +103,24 @@ class KernelStepper(BatchStepper):
         return weight.device, weight.dtype, row["grad"].dtype
 
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
+        self._run_kernels([self._batch(rows) for rows in batches], divisor, skip)
+
+    def _batch(self, rows: Rows) -> Batch:
+        settings = self.rule.settings(self.optimizer.param_groups[rows.key.group])
+        tensors, addresses = rows.tensors, rows.addresses
+        if self._ema_rate is None and "ema" in tensors:
+            tensors, addresses = {name: column for name, column in tensors.items() if name != "ema"}, None
+        addresses = addresses or addresses_of(tensors)
+        return Batch(settings, tensors, addresses, rows.sizes, rows.first_step, rows.storages[0].model_write_wins)
+
+    def _run_kernels(self, batches: list[Batch], divisor: Scalar, skip: Tensor | None) -> None:
         launches = defaultdict(list)
-        for rows in batches:
-            device, group = rows.tensors["weight"][0].device, self.optimizer.param_groups[rows.key.group]
-            settings, tensors, addresses = self.rule.settings(group), rows.tensors, rows.addresses
-            if isinstance(settings.lr, Tensor):
-                settings.lr = settings.lr.to(device)
-            if self._ema_rate is None and "ema" in tensors:
-                tensors, addresses = {name: column for name, column in tensors.items() if name != "ema"}, None
-            addresses = addresses or addresses_of(tensors)
-            batch = Batch(settings, tensors, addresses, rows.sizes, rows.first_step, rows.storages[0].model_write_wins)
+        for batch in batches:
+            device = batch.tensors["weight"][0].device
+            if isinstance(batch.settings.lr, Tensor):
+                batch.settings.lr = batch.settings.lr.to(device)
             # An empty shard still counts its steps.
-            launches[device, device.type == self._device.type and not rows.key.empty].append(batch)
+            launches[device, device.type == self._device.type and batch.sizes[0] > 0].append(batch)
         for (device, usable), some in launches.items():
             (self._kernels if usable else reference).step(
                 some,

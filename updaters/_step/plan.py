@@ -9,12 +9,13 @@ from torch.optim import Optimizer
 
 from .._base.optimizers import State, is_torchs_own, step_hooks
 from .._kernels.loader import KernelLookup
-from .._rules import KNOWN_OPTIMIZERS, rule_of
+from .._rules import KNOWN_OPTIMIZERS, MuonRule, rule_of
 from .._weights.parameters import Parameters
 from .._weights.storage import Storage
 from .batched import BatchStepper
 from .fused import FUSED_DEVICES, FusedFlagStepper, FusedStepper
 from .kernels import KernelStepper
+from .muon import MuonStepper
 from .stepper import Stepper
 
 _CHOICES = ("fused", "foreach", "differentiable", "amsgrad")
@@ -41,6 +42,7 @@ class Plan:
     def __init__(self, optimizer: Optimizer, parameters: Parameters, options: StepOptions) -> None:
         self._optimizer, self._parameters, self.options = optimizer, parameters, options
         self._rule, self._storages = rule_of(optimizer), parameters.of(optimizer)
+        self._is_elementwise = self._rule is None or self._rule.elementwise
         self._kernels_required_by = parameters.storage_class(optimizer).needs_kernels
         if options.fuse == "kernels":
             self._kernels_required_by = "fuse='kernels'", "fuse=True"
@@ -89,13 +91,14 @@ class Plan:
 
     def _kernel_steppers(self) -> list[Stepper]:
         optimizer, (fuse, lookup, device, averages) = self._optimizer, self.options
-        fastest = lookup.kernels is not None and not lookup.slower
+        fastest = lookup.kernels is not None and not lookup.slower and self._is_elementwise
         if not (self._kernels_required_by or (fastest and all(map(_may_fuse, optimizer.param_groups)))):
             return []
         self.obstacle = (lookup.reason if fuse == "kernels" else None) or self._why_no_kernels()
         if self.obstacle or self._rule is None:
             return []
-        stepper = KernelStepper(optimizer, self._rule, self._parameters, averages, lookup.kernels, device)
+        cls = MuonStepper if isinstance(self._rule, MuonRule) else KernelStepper
+        stepper = cls(optimizer, self._rule, self._parameters, averages, lookup.kernels, device)
         if stepper.runs_user_code and not stepper.is_required:
             self.obstacle = "the optimizer has step hooks"
             return []
@@ -108,7 +111,7 @@ class Plan:
             return f"{type(optimizer).__name__} is not {KNOWN_OPTIMIZERS}"
         if unknown := optimizer.defaults.keys() - self._rule.options:
             return f"they do not know the option {min(unknown)}"
-        if any(group["differentiable"] for group in optimizer.param_groups):
+        if any(group.get("differentiable") for group in optimizer.param_groups):
             return "the optimizer is differentiable"
         return "a parameter is stepped twice" if self._parameters.repeated else None
 
@@ -117,7 +120,8 @@ class Plan:
         wanted = [at for at, x in enumerate(groups) if x.get("fused") or (self.options.fuse and _may_fuse(x))]
         asked = any(group.get("fused") for group in groups)
         devices = {storage.param.device.type for storage in self._storages if storage.param.requires_grad}
-        if self._rule is None or not (asked or len(wanted) == len(groups)) or not devices <= FUSED_DEVICES:
+        may_fuse = self._is_elementwise and (asked or len(wanted) == len(groups)) and devices <= FUSED_DEVICES
+        if self._rule is None or not may_fuse:
             return [Stepper(optimizer, parameters)]
         fused = FusedStepper(optimizer, self._rule, parameters, self.options.device)
         unfused, (before, after) = FusedFlagStepper(optimizer, parameters), step_hooks(optimizer)

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base.optimizers import is_torchs_own, step_hooks
-from .._base.scalars import FLOAT32_MAX, Flag, Scalar
-from .._gradients.update import Update
+from .._base.scalars import FLOAT32_MAX, Scalar
 from .._rules import RULES
 from .._weights.counters import place_counters
 from .._weights.masters import write_to_model
@@ -47,10 +46,6 @@ class Stepper:
     def prepare(self, again: bool = False) -> str | None:
         """Look at this update's gradients and state, perhaps `again`. Returns the reason if it cannot take them."""
         return None
-
-    def would_overflow(self, update: Update) -> Flag:
-        """Whether finite gradients are too large for this step."""
-        return False
 
     def move_averages(self, rate: float) -> list[Storage]:
         """Move the plan's averages in this update's step, where it can. Returns the parameters that those belong to."""

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from .._base.scalars import reaches
+from .._base.scalars import FLOAT32_MAX, reaches
 from .._gradients.update import Update
+from .._rules import RULES
 from .._weights.storage import Storage
+from .fused import FusedStepper, squares_would_overflow
 from .planner import Planner
 from .stepper import Stepper
 
@@ -15,13 +17,14 @@ Portions = Callable[[Stepper], Iterable[list[Storage]]]
 """Gives a stepper's parameters in the portions that they are to be stepped in."""
 
 
-def skip_if_too_large(update: Update, steppers: list[Stepper]) -> None:
-    """Skip if a kernel would overflow. The steppers of one name and rule all give the same answer."""
+def skip_if_too_large(update: Update, steppers: list[Stepper], sharded: bool) -> None:
+    """Skip if a kernel would overflow. With `sharded` state the ranks' steppers may differ, so the strictest counts."""
     if not update.checks_finite:
         return
-    for stepper in {(each.name, type(each.optimizer)): each for each in steppers}.values():
-        update.skip_if(stepper.would_overflow(update), nonfinite=True)
-    largest = min((each.largest_divisor for each in steppers), default=math.inf)
+    squaring = [each for each in steppers if (rule := RULES.get(type(each.optimizer))) and rule.squares_gradients]
+    if any(sharded or each.name == FusedStepper.name for each in squaring):
+        update.skip_if(squares_would_overflow(update), nonfinite=True)
+    largest = FLOAT32_MAX if sharded else min((each.largest_divisor for each in steppers), default=math.inf)
     divisor, unread_clip = update.grads.divisor, isinstance(update.clip_norm, Tensor)
     if unread_clip and isinstance(divisor, Tensor) and largest < math.inf and not update.grads.has_float64:
         update.skip_if(reaches(divisor, largest), nonfinite=True)

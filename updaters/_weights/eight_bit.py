@@ -23,7 +23,7 @@ from .eight_bit_state import (
     subtract_weight,
     to_eight_bit,
 )
-from .storage import Storage
+from .storage import GradientSum, Storage
 
 _FLOAT16_GRADIENTS = (
     "With state_bits=8, transforms, a callable clip_fn and step hooks get the model's own parameters, and float16 "
@@ -31,46 +31,38 @@ _FLOAT16_GRADIENTS = (
 )
 
 
-class _Sum:
-    grad: Tensor | None = None
-
-
 class EightBitStorage(Storage):
     """The optimizer holds the model's own parameter. Its state has 8-bit moments, and the weight's extra bits."""
 
-    format = {"version": 2, "state_bits": 8}  # noqa: RUF012
     needs_kernels = "state_bits=8", "state_bits=32"
     model_write_wins = True
 
     def __init__(self, param: Tensor, optimizer: Optimizer) -> None:
         super().__init__(param, optimizer)
         if param.dtype in HALF:
-            self.grad_owner = _Sum()
+            self.grad_owner = GradientSum()
 
     @classmethod
-    def serves(cls, optimizer: Optimizer) -> bool:
-        return rule_of(optimizer) is not None
+    def serves(cls, optimizer: Optimizer, masters: bool, exposed: bool) -> bool:
+        """Beside another optimizer, a Muon that cannot have 8-bit state keeps its full state, as unknown ones do."""
+        rule = rule_of(optimizer)
+        return rule is not None and (rule.elementwise or not _refusal(optimizer, masters, exposed))
 
     @classmethod
-    def check(cls, optimizers: Sequence[Optimizer], masters: bool, exposed: bool = False) -> None:
-        served, everything = list(filter(cls.serves, optimizers)), optimizer_params(optimizers)
-        dtypes = {param.dtype for param in optimizer_params(served) if param.requires_grad}
-        if not served:
+    def format_of(cls, optimizer: Optimizer) -> State:
+        return {"version": 2 if RULES[type(optimizer)].elementwise else 3, "state_bits": 8}
+
+    @classmethod
+    def check(cls, optimizers: Sequence[Optimizer], served: Sequence[Optimizer], masters: bool, exposed: bool) -> None:
+        known, everything = served or list(filter(rule_of, optimizers)), optimizer_params(optimizers)
+        if not known:
             names = " and ".join(type(each).__name__ for each in optimizers)
-            problem = f"needs {KNOWN_OPTIMIZERS}, with no subclass or patch, and the optimizer is {names}"
-        elif len(set(map(id, everything))) < len(everything):
-            problem = "cannot step one parameter twice, and the optimizers list one twice"
-        elif any(group.get("amsgrad") or group.get("differentiable") for x in served for group in x.param_groups):
-            problem = "cannot go with amsgrad, whose maximum would collect the rounding noise, or with differentiable"
-        elif others := dtypes - set(DTYPES):
-            problem = f"takes float32, bfloat16 and float16 weights, and the optimizer holds {others.pop()}"
-        elif not masters and dtypes.intersection(HALF):
-            problem = "keeps 8 more bits of each half weight in place of a master, which master_weights=False forbids"
-        elif exposed and torch.float16 in dtypes:
-            raise ValueError(_FLOAT16_GRADIENTS)
-        else:
-            return
-        raise ValueError(f"state_bits=8 {problem}. Change that, or use state_bits=32.")
+            raise ValueError(_say(f"needs {KNOWN_OPTIMIZERS}, with no subclass or patch, and the optimizer is {names}"))
+        if len(set(map(id, everything))) < len(everything):
+            raise ValueError(_say("cannot step one parameter twice, and the optimizers list one twice"))
+        for optimizer in known:
+            if refusal := _refusal(optimizer, masters, exposed):
+                raise ValueError(refusal)
 
     @classmethod
     def attach(cls, storages: Sequence[Storage], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -173,6 +165,24 @@ class EightBitStorage(Storage):
 
     def _state(self) -> State:
         return self.optimizer.state.get(self.param) or {}
+
+
+def _refusal(optimizer: Optimizer, masters: bool, exposed: bool) -> str | None:
+    params = optimizer_params([optimizer])
+    dtypes = {param.dtype for param in params if param.requires_grad}
+    if any(group.get("amsgrad") or group.get("differentiable") for group in optimizer.param_groups):
+        return _say("cannot go with amsgrad, whose maximum would collect the rounding noise, or with differentiable")
+    if others := dtypes - set(DTYPES):
+        return _say(f"takes float32, bfloat16 and float16 weights, and the optimizer holds {others.pop()}")
+    if not masters and dtypes.intersection(HALF):
+        return _say("keeps 8 more bits of each half weight in place of a master, which master_weights=False forbids")
+    if not RULES[type(optimizer)].elementwise and any(map(is_dtensor, params)):
+        return _say(f"needs whole matrices for {type(optimizer).__name__}, and these are sharded")
+    return _FLOAT16_GRADIENTS if exposed and torch.float16 in dtypes else None
+
+
+def _say(problem: str) -> str:
+    return f"state_bits=8 {problem}. Change that, or use state_bits=32."
 
 
 def has_eight_bits(optimizer: Optimizer) -> bool:

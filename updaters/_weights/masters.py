@@ -30,6 +30,8 @@ class MasterStorage(Storage):
     A write to either side shows in its `_version`, which is how the two are kept in step.
     """
 
+    has_master = True
+
     def __init__(self, param: Tensor, optimizer: Optimizer) -> None:
         super().__init__(param, optimizer)
         self.optimizer_param = self.grad_owner = nn.Parameter(param.detach().float())

@@ -14,6 +14,7 @@ from .._base.optimizers import optimizer_params
 from .._base.tensors import is_dtensor
 from .eight_bit import has_eight_bits
 from .masters import is_master
+from .owners import is_sharded
 
 Model = nn.Module | Sequence[nn.Module] | None
 Place = tuple[dict[str, Tensor], str]
@@ -37,10 +38,10 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
     module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), optimizer_params(optimizers)
     if not held:
         raise ValueError("optimizer has no parameters. Build it from model.parameters().")
-    if any(map(is_master, held)) or any(map(has_eight_bits, optimizers)):
+    if any(map(is_master, held)) or any(has_eight_bits(each) or is_sharded(each) for each in optimizers):
         raise ValueError(
-            "optimizer already holds the master weights or the 8-bit state of another updater, and an optimizer has "
-            "one updater. Keep using that one, or call its close() first."
+            "optimizer already holds the master weights or the 8-bit state of another updater, or its sharded state, "
+            "and an optimizer has one updater. Keep using that one, or call its close() first."
         )
     if trains_none_of(module, held):
         raise ValueError(

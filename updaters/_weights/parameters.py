@@ -11,13 +11,15 @@ from torch.optim import Optimizer
 
 from .._base.guards import Guard, holds, make_guard, same_objects
 from .._base.optimizers import optimizer_params
-from .._base.tensors import is_dtensor
+from .._base.tensors import is_dtensor, overlapping
 from .._base.warnings import Warner
 from .counters import give_counters_back
 from .eight_bit import EightBitStorage
 from .forwarding import any_forwarded
 from .masters import MasterStorage
 from .model import trains_none_of
+from .owners import Owners, mark_sharded, mark_whole
+from .remote import REMOTE
 from .storage import HasGrad, Storage
 
 
@@ -31,18 +33,33 @@ class Parameters:
     """One `Storage` for each tensor that the optimizers step. Nothing of the user's changes before `refresh`."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], classes: list[type[Storage]], warner: Warner
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        classes: list[type[Storage]],
+        warner: Warner,
+        exposed: bool = False,
     ) -> None:
+        """`exposed` says that the user's code will get the gradients."""
         self.model, self.optimizers, self._classes, self.warner = model, optimizers, classes, warner
-        self._served = [next(cls for cls in classes if cls.serves(each)) for each in optimizers]
+        masters = MasterStorage in classes
+        self._served = [next(cls for cls in classes if cls.serves(each, masters, exposed)) for each in optimizers]
         self.needs_kernels = any(cls.needs_kernels for cls in self._served)
-        self.format = max((cls.format for cls in self._served), key=lambda each: each["version"])
+        formats = [cls.format_of(each) for cls, each in zip(self._served, optimizers, strict=True)]
+        self.format = max(formats, key=lambda each: each["version"])
+        self.owners: Owners | None = None
+        """Set for `shard_state` on several ranks, before the first `refresh`."""
         self.storages = [Storage(tensor, each) for each in optimizers for tensor in optimizer_params([each])]
         """In the optimizers' order, each once."""
         self.halves: list[Storage] = []
         """Those whose gradients add up in float32, apart from the parameter's own."""
         self.masters: list[MasterStorage] = []
         """Also those that have left their optimizer, and may come back."""
+        self.remote: list[Storage] = []
+        """Those that another rank owns."""
+        self.trained: list[Storage] = []
+        """Those that require a gradient, or did at some time in this window."""
+        self._thawed = self.trained
         self.by_id: dict[int, Storage] = {}
         """By the `id` of the model's parameter, and by that of the optimizer's."""
         self._index()
@@ -58,6 +75,7 @@ class Parameters:
         self._guard: Guard | None = None
         self._state_sizes: list[int] = []
         self._named = False
+        self.check(exposed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_guard": None}
@@ -76,23 +94,31 @@ class Parameters:
     def check(self, exposed: bool = False) -> None:
         """Refuse what cannot be stored as the fields ask. `exposed`: the user's code will get the gradients."""
         for cls in self._classes:
-            cls.check(self.optimizers, MasterStorage in self._classes, exposed)
+            served = [each for each, server in zip(self.optimizers, self._served, strict=True) if server is cls]
+            cls.check(self.optimizers, served, MasterStorage in self._classes, exposed)
 
     def refresh(self) -> None:
         """Catch up with `add_param_group`, and with layers that were unfrozen, cast, initialised or resized."""
         same = same_objects(optimizer_params(self.optimizers), self._listed)
         if not (same and self._counts == self._count_params() and holds(self._guard, self._guarded)):
             self.rebuild()
-        if self.masters:
-            self._drop_state_of_half_weights()
+        if self.masters or self.remote:
+            self._drop_stray_state()
+
+    def start_window(self) -> None:
+        self.trained = self._thawed
 
     def rebuild(self, thawed: Collection[int] = ()) -> None:
         """A frozen parameter is stored as torch stores it, unless its `id` is among `thawed`."""
         self.check()
+        if self.owners:
+            self._deal(self.owners, thawed)
+            thawed = {*thawed, *self.owners.dealt}  # Once it has an owner, all ranks go on storing it alike.
         new: dict[int, Storage] = {}
         for optimizer, cls in zip(self.optimizers, self._served, strict=True):
             for tensor in optimizer_params([optimizer]):
                 wanted = cls if cls.takes(tensor, tensor.requires_grad or id(tensor) in thawed) else Storage
+                wanted = REMOTE[wanted] if self.owners and self.owners.is_remote(tensor) else wanted
                 known = self.by_id.get(id(tensor))
                 if id(tensor) not in new and _needs_storage(tensor, known, wanted):
                     new[id(tensor)] = storage = wanted(tensor, optimizer)
@@ -107,6 +133,9 @@ class Parameters:
         self.storages = list(dict.fromkeys(by_id[id(tensor)] for tensor in self._listed))
         self.repeated, self._named = len(self.storages) < len(self._listed), False
         self._index()
+        before, self._state_sizes = {id(storage.param) for storage in self.trained}, []
+        self._thawed = [storage for storage in self.storages if storage.param.requires_grad]
+        self.trained = [x for x in self.storages if x.param.requires_grad or id(x.param) in before]
         for storage in self.storages:
             if storage.shape is not None and storage.shape != storage.param.shape:
                 self._resize(storage)
@@ -126,6 +155,7 @@ class Parameters:
             cls.detach(alike, self.model, self.optimizers)
         for optimizer in self.optimizers:
             give_counters_back(optimizer)
+        mark_whole(self.optimizers)
         for storage in [*self.storages, *self.masters]:  # They stay, since the report knows parameters by them.
             storage.optimizer_param, storage.grad_owner, storage.spare = storage.param, storage.param, None
         self.masters, self._listed, self._guarded = [], [], []
@@ -142,7 +172,9 @@ class Parameters:
         return self._class_by_id[id(optimizer)]
 
     def of(self, optimizer: Optimizer) -> list[Storage]:
-        return list(dict.fromkeys(self.by_id[id(tensor)] for tensor in optimizer_params([optimizer])))
+        """The storages that this rank steps with it."""
+        storages = dict.fromkeys(self.by_id[id(tensor)] for tensor in optimizer_params([optimizer]))
+        return [storage for storage in storages if not storage.is_remote]
 
     def among(self, params: Iterable[Tensor]) -> list[Storage]:
         """The storages of those of the model's parameters that are trained."""
@@ -174,7 +206,7 @@ class Parameters:
 
     def drop_gradients(self) -> None:
         if any_forwarded():  # The user's code has raised.
-            for storage in self.masters:
+            for storage in self.halves:
                 storage.take_grad_from_model()
         listed = optimizer_params(self.optimizers)  # A group may have been added since the last `refresh`.
         for owner in self.grad_owners if same_objects(listed, self._listed) else [*self.grad_owners, *listed]:
@@ -183,6 +215,21 @@ class Parameters:
             # torch's own does no more than the loop above, at more cost. Another may clear more.
             if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
+
+    def _deal(self, owners: Owners, thawed: Collection[int]) -> None:
+        trained = []
+        for optimizer in self.optimizers:
+            params = [self.by_id[id(x)].param if id(x) in self.by_id else x for x in optimizer_params([optimizer])]
+            trained.append([x for x in params if (x.requires_grad or id(x) in thawed) and owners.takes(x)])
+        everything = list({id(param): param for each in trained for param in each}.values())
+        if shared := overlapping(everything):
+            raise ValueError(
+                f"{self.name_of(everything[shared[0]])} shares its memory with another parameter, and with shard_state "
+                "one would overwrite the other's step. Tie weights by assigning the same Parameter to both layers."
+            )
+        for params in trained:
+            owners.deal(params)
+        mark_sharded(self.optimizers)
 
     def _count_params(self) -> list[int]:
         return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -195,6 +242,7 @@ class Parameters:
         self._class_by_id = dict(zip(map(id, self.optimizers), self._served, strict=True))
         everyone = dict.fromkeys([*self.storages, *self.masters])
         self.by_id = {id(tensor): each for each in everyone for tensor in (each.param, each.optimizer_param)}
+        self.remote = [storage for storage in self.storages if storage.is_remote]
         self.halves = [storage for storage in everyone if storage.grad_owner is not storage.param]
         self.grad_owners: list[HasGrad] = [each.param for each in everyone] + [each.grad_owner for each in self.halves]
         """All places where a gradient can be."""
@@ -209,13 +257,18 @@ class Parameters:
             "anew. Resize it before you build the optimizer and the updater.",
         )
 
-    def _drop_state_of_half_weights(self) -> None:
-        """Looking up a parameter that has a master leaves an entry behind, on which `state_dict()` would fail."""
+    def _drop_stray_state(self) -> None:
+        """Looking up a parameter that has a master leaves an entry behind, on which `state_dict()` would fail.
+
+        An optimizer's constructor or its own `load_state_dict` may also make state that is another rank's to keep.
+        """
         states = [getattr(each, "state", {}) for each in self.optimizers]
         if list(map(len, states)) == self._state_sizes:
             return
         halves = {id(storage.param) for storage in self.masters}
         for state in states:
+            for storage in self.remote:
+                state.pop(storage.param, None)
             for param in [key for key in state if id(key) in halves]:
                 del state[param]
                 self.warner.once(
@@ -227,8 +280,10 @@ class Parameters:
 
 
 def _needs_storage(tensor: Tensor, known: Storage | None, wanted: type[Storage]) -> bool:
-    if known is None or known.optimizer_param is known.param:
+    if known is None or not known.has_master:
         return type(known) is not wanted or known.shape is None or known.dtype is not tensor.dtype
+    if known.is_remote:
+        return not wanted.is_remote  # A load that gave it an owner was taken back.
     if tensor is known.param and wanted is not Storage:
         raise ValueError("A parameter was added to the optimizer twice. Leave it out of the new group.")
     return False

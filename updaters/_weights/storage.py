@@ -19,11 +19,17 @@ class HasGrad(Protocol):
     grad: Tensor | None
 
 
+class GradientSum:
+    grad: Tensor | None = None
+
+
 class Storage:
     """A parameter and its state as torch keeps them. Each other way to store them is a subclass."""
 
-    format: ClassVar[State] = {"version": 1}
-    """What a checkpoint says of itself, if it holds this kind of storage."""
+    has_master: ClassVar[bool] = False
+    """Whether a float32 master exists, on this rank or on another. It stays, whatever becomes of the parameter."""
+    is_remote: ClassVar[bool] = False
+    """Whether another rank has the state and the precise value."""
     needs_kernels: ClassVar[tuple[str, str] | None] = None
     """If the optimizer's own step cannot read the state: the argument that asks for this storage, and its opposite."""
     model_write_wins: ClassVar[bool] = False
@@ -46,8 +52,14 @@ class Storage:
     # Choosing a storage, and putting it in place.
 
     @classmethod
-    def serves(cls, optimizer: Optimizer) -> bool:
+    def serves(cls, optimizer: Optimizer, masters: bool, exposed: bool) -> bool:
+        """`masters`: whether they are allowed. `exposed`: whether the user's code will get the gradients."""
         return True
+
+    @classmethod
+    def format_of(cls, optimizer: Optimizer) -> State:
+        """What a checkpoint says of itself, if this class stores that optimizer's state."""
+        return {"version": 1}
 
     @classmethod
     def takes(cls, param: Tensor, trained: bool) -> bool:
@@ -55,8 +67,8 @@ class Storage:
         return True
 
     @classmethod
-    def check(cls, optimizers: Sequence[Optimizer], masters: bool, exposed: bool = False) -> None:
-        """Refuse what this class cannot store. `exposed` says that the user's code will get the gradients."""
+    def check(cls, optimizers: Sequence[Optimizer], served: Sequence[Optimizer], masters: bool, exposed: bool) -> None:
+        """Refuse what this class cannot store."""
 
     @classmethod
     def attach(cls, storages: Sequence[Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -117,8 +129,13 @@ class Storage:
         """That of the window's sum, where it is not the parameter's own."""
         return getattr(self.param, "grad_dtype", None) if self.grad_owner is self.param else torch.float32
 
+    @property
+    def exposed_param(self) -> Tensor:
+        """The tensor on which transforms and a callable `clip_fn` find the gradient."""
+        return self.optimizer_param
+
     def expose_grad(self) -> None:
-        """Put the gradient, which has been widened and unscaled, in `optimizer_param.grad` for the user's code."""
+        """Put the gradient, which has been widened and unscaled, in `exposed_param.grad` for the user's code."""
 
     def show_grad_on_model(self) -> None:
         """Let code that goes through the model's parameter find it too, as it would without a master."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from .masters import merge_model_writes, sync_masters
 from .model import load_entries, places, plain_names
 from .parameters import Parameters
 from .storage import Storage
+
+Fetch = Callable[[Storage, Callable[[], Tensor]], Tensor]
+"""Calls the function on the rank that has the storage's precise value, and gives every rank its result."""
 
 
 class Entries:
@@ -62,7 +66,7 @@ def _given_names(parameters: Parameters) -> dict[int, str]:
 
 
 def export_weights(
-    parameters: Parameters, dtype: torch.dtype | None, average: Mapping[Storage, Tensor], keep: bool
+    parameters: Parameters, dtype: torch.dtype | None, average: Mapping[Storage, Tensor], keep: bool, fetch: Fetch
 ) -> dict[str, Any]:
     """Without `keep`, this rank only takes part in gathering the shards."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -74,7 +78,7 @@ def export_weights(
         if id(value) in copies:
             continue
         storage = parameters.by_id.get(id(value))
-        source = value if storage is None else _precise(storage, average, dtype)
+        source = value if storage is None else fetch(storage, partial(_precise, storage, average, dtype))
         source = source.full_tensor() if is_dtensor(source) else source
         if not keep or not isinstance(source, Tensor):
             copies[id(value)] = copy.deepcopy(source) if keep else None
@@ -184,6 +188,7 @@ def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) ->
     """If `fn` raises, what it has changed so far stays changed."""
     merge_model_writes(parameters.masters, keep_edits=True)
     trained = [x for x in parameters.in_model_order() if x.param.requires_grad and x.shape is not None]
+    trained = [storage for storage in trained if not storage.is_remote]
     try:
         for name, storage in zip(plain_names(parameters.model, [x.name for x in trained]), trained, strict=True):
             with storage.editing() as weight:
@@ -195,10 +200,16 @@ def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) ->
 
 
 @contextmanager
-def temporary_weights(model: nn.Module, weights: Mapping[Storage, Tensor], device: torch.device) -> Iterator[None]:
-    """Put other weights into the model for a while. Then its buffers, gradients and versions are restored too."""
+def temporary_weights(
+    parameters: Parameters, weights: Mapping[Storage, Tensor], device: torch.device, send: Callable[[], None]
+) -> Iterator[None]:
+    """Put other weights into the model for a while. Then its buffers, gradients and versions are restored too.
+
+    `send` passes the model's weights on from the ranks that own them.
+    """
+    model = parameters.model
     buffers = [(module._buffers, dict(module._buffers)) for module in model.modules()]
-    tensors = [storage.param for storage in weights] + list(model.buffers())
+    tensors = [storage.param for storage in (*weights, *parameters.remote)] + list(model.buffers())
     tensors = [x for x in tensors if not nn.parameter.is_lazy(x) and not x.is_inference()]
     grads = [(param, param.grad) for param in model.parameters()]
     with no_grad_no_autocast(device):
@@ -209,6 +220,7 @@ def temporary_weights(model: nn.Module, weights: Mapping[Storage, Tensor], devic
                 model.zero_grad()
                 for storage, weight in weights.items():
                     storage.param.copy_(weight)
+                send()
             yield
         finally:
             with hold_signals(), no_grad_no_autocast(device):

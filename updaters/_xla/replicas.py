@@ -65,6 +65,9 @@ class XlaReducer(Reducer):
 
     ranks: XlaRanks
 
+    def is_replicated(self, weight: Tensor) -> bool:
+        return self.ranks.many
+
     def will_reduce(self) -> bool:
         return False
 
@@ -74,7 +77,7 @@ class XlaReducer(Reducer):
     def owes_average(self) -> bool:
         return self.ranks.many
 
-    def average(self, parameters: Parameters) -> None:
+    def average(self, parameters: Parameters, widened: bool) -> None:
         trained = [storage for storage in parameters.storages if storage.optimizer_param.requires_grad]
         average_gradients(parameters, trained, self._average, _read)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._base.optimizers import State, optimizer_params
+from ..._weights.owners import this_ranks_part
 from ..._weights.parameters import Parameters
 from ..._weights.transfer import Entries
 
@@ -38,7 +39,8 @@ def by_name(optimizer: Any, names: Names) -> State:
         state = {at: optimizer.optim.state.get(tensor) for at, tensor in enumerate(tensors)}
         saved = {**Optimizer.state_dict(optimizer), "state": state}
     else:
-        saved = dict(optimizer.state_dict())
+        with this_ranks_part():
+            saved = dict(optimizer.state_dict())
     named: State = {"params": [names[id(tensor)] for tensor in tensors], "state": {}, "groups": None, "other": saved}
     if "param_groups" in saved:  # Otherwise it is a wrapper with a layout of its own.
         groups, saved["state"] = saved.pop("param_groups"), dict(saved.get("state", {}))

@@ -4,40 +4,23 @@ torch's own writer spans one process group, replaces a checkpoint in place, and 
 until it has written them all. This one writes the same files.
 """
 
-import hashlib
-import io
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from ..._base.tensors import is_dtensor, local
+from ..._base.optimizers import State
 from . import files
-from .index import VERSION, Keys, map_leaves, marker, prefix
-from .team import Team, raw_bytes
-
-_ROW = 1021 * 8  # An odd number of words, so that a change of sign in each does not cancel.
-
-
-class Offer(NamedTuple):
-    """What a rank tells the others of a tensor, of its shard of one, or of a pickled value."""
-
-    path: Keys
-    nbytes: int
-    checksum: bytes | None = None
-    """None for a shard."""
-    dtype: torch.dtype | None = None
-    """None for a pickled value."""
-    shape: tuple[int, ...] = ()
-    offsets: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
+from .index import VERSION, Keys, prefix
+from .offers import Offer, Offering
+from .team import Team
 
 
 @dataclass
@@ -49,10 +32,15 @@ class _Task:
     position: int
 
 
-def write(folder: object, team: Team, sections: Callable[[], Mapping[str, Any]]) -> None:
-    """Replace the folder's checkpoint. On an error, which all ranks get, the old one stays."""
-    values: dict[str, Any] = {}
-    offers = team.share(lambda: _offer(sections(), values, team))
+def write(folder: object, team: Team, sections: Callable[[], tuple[State, State]]) -> None:
+    """Replace the folder's checkpoint. On an error, which all ranks get, the old one stays.
+
+    `sections()` gives what every rank has, and the parts of those sections that this rank alone has.
+    """
+    offering, header = Offering(team), {"version": VERSION, "stages": team.stages, "ranks": team.ranks}
+    owned = team.share(lambda: offering.add_tensors(*sections()))
+    offers = team.share(lambda: offering.add_indices(owned[team.stage * team.ranks :][: team.ranks], header))
+    values = offering.values
     path = team.run(lambda: files.as_path(folder))
     tasks = team.run(lambda: _assign(offers, team))
     first, older = team.position == 0, list[Path]()
@@ -79,41 +67,6 @@ def write(folder: object, team: Team, sections: Callable[[], Mapping[str, Any]])
             with suppress(OSError):
                 files.drop_unfinished(path)
         raise
-
-
-def _offer(sections: Mapping[str, Any], values: dict[str, Any], team: Team) -> dict[str, Offer]:
-    """Fills `values` with what this rank could write under each key."""
-    offers: dict[str, Offer] = {}
-    compared = team.ranks > 1
-
-    def add_pickled(path: Keys, value: object, nbytes: int = 0) -> None:
-        key, digest = ".".join(path), _pickle_checksum(path, value) if compared or not nbytes else b""
-        values[key], offers[key] = value, Offer(path, nbytes, digest)
-
-    def add_tensor(path: Keys, tensor: Tensor) -> object:
-        while (key := ".".join(path)) in values:  # As with the keys 1 and "1" of one dict.
-            path = (*path[:-1], path[-1] + "'")
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{key} has no values yet. Initialise the model before you save it.")
-        entry, part, shape = marker(key, tensor), local(tensor.detach()), tuple(tensor.shape)
-        nbytes = part.numel() * part.itemsize
-        if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
-            raise ValueError(f"{key} is a DTensor of partial values. Redistribute it before you save it.")
-        if entry["pickled"]:
-            add_pickled(path, part, nbytes)
-        elif is_dtensor(tensor):
-            (chunk,) = tensor.__create_chunk_list__()
-            box = tuple(chunk.offsets), tuple(chunk.sizes)
-            values[key], offers[key] = part, Offer(path, nbytes, None, part.dtype, shape, *box)
-        else:
-            digest = _checksum(part) if compared else b""
-            values[key], offers[key] = part, Offer(path, nbytes, digest, part.dtype, shape, (0,) * part.ndim, shape)
-        return entry
-
-    for name, tree in sections.items():
-        add_pickled(("index", name), map_leaves(add_tensor, tree, (name,)))
-    add_pickled((files.HEADER,), {"version": VERSION, "stages": team.stages, "ranks": team.ranks})
-    return offers
 
 
 def _assign(offers: list[dict[str, Offer]], team: Team) -> list[_Task]:
@@ -175,34 +128,6 @@ def _metadata(tasks: list[_Task], places: list[list[tuple[int, int]]], team: Tea
             entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(offer.offsets), torch.Size(offer.sizes)))
         metadata.planner_data[key], metadata.storage_data[index] = task.path, _StorageInfo(name, *next(remaining))
     return metadata
-
-
-def _checksum(tensor: Tensor) -> bytes:
-    """A hash of the sums of the rows and of the columns of its words, which the tensor's own device can add up."""
-    data = (tensor.cpu() if tensor.device.type == "xla" else tensor).contiguous().view(-1)
-    if data.nbytes < 4 * _ROW:
-        return hashlib.sha256(raw_bytes(data)).digest()
-    data = (data.clone() if data.storage_offset() else data).view(torch.uint8)
-    end = len(data) // _ROW * _ROW
-    words = data[:end].view(torch.int64).view(-1, _ROW // 8)
-    return hashlib.sha256(b"".join(map(raw_bytes, (words.sum(0), words.sum(1), data[end:])))).digest()
-
-
-def _pickle_checksum(path: Keys, value: object) -> bytes:
-    try:
-        torch.save(_without_sets(value), file := io.BytesIO())
-    except Exception as error:
-        raise TypeError(f"A value in {path[-1]} cannot be pickled: {error}. Use plain values and tensors.") from error
-    return hashlib.sha256(file.getbuffer()).digest()
-
-
-def _without_sets(value: object) -> object:
-    """The order of a set of strings differs between processes."""
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    if type(value) is dict:
-        return {key: _without_sets(item) for key, item in value.items()}
-    return list(map(_without_sets, value)) if isinstance(value, list | tuple) else value
 
 
 @contextmanager

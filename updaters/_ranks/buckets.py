@@ -1,0 +1,69 @@
+"""Collectives over many tensors, a bucket at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from .._kernels.job import DTYPES
+
+# DDP's default, which bounds the extra memory as well.
+_BUCKET_BYTES = 25 * 2**20
+
+
+def buckets(
+    tensors: Iterable[Tensor], kind: Callable[[Tensor], object] = attrgetter("device", "dtype"), limit: int = 0
+) -> Iterator[list[Tensor]]:
+    """Lists of tensors of one `kind`, with at most `limit` bytes. A larger or a sparse one is alone; none is empty."""
+    filling: dict[object, list[Tensor]] = {}
+    room: dict[object, int] = {}
+    limit = limit or _BUCKET_BYTES
+    for tensor in filter(Tensor.numel, tensors):
+        if tensor.is_sparse or (size := tensor.nbytes) >= limit:
+            yield [tensor]
+            continue
+        if size > room.get(key := kind(tensor), -1):
+            if key in filling:
+                yield filling[key]
+            filling[key], room[key] = [], limit
+        filling[key].append(tensor)
+        room[key] -= size
+    yield from filling.values()
+
+
+def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup") -> None:
+    """Average in place. Dividing first keeps a sum of half-precision gradients from overflowing."""
+    size = dist.get_world_size(group)
+    for bucket in buckets(tensors):
+        if bucket[0].is_sparse:
+            mean = bucket[0].coalesce() / size
+            dist.all_reduce(mean, group=group)
+            bucket[0].copy_(mean)
+            continue
+        flat = _flatten_dense_tensors(bucket).resolve_conj().div_(size)
+        dist.all_reduce(flat, group=group)
+        _unflatten_into(bucket, flat)
+        del flat  # Before the next bucket is made.
+
+
+def broadcast(bucket: list[Tensor], source: int, group: "dist.ProcessGroup", device: torch.device) -> None:
+    """Give all ranks the values that the group's rank `source` has in these tensors. They travel on `device`."""
+    first, sends = bucket[0], dist.get_rank(group) == source
+    if sends or (len(bucket) == 1 and first.is_contiguous()):
+        flat = _flatten_dense_tensors(bucket).data.to(device)
+    else:
+        flat = torch.empty(sum(map(Tensor.numel, bucket)), dtype=first.dtype, device=device)
+    # Not every backend knows every dtype, but all know bytes.
+    dist.broadcast(flat if flat.dtype in DTYPES else flat.view(torch.uint8), group=group, group_src=source)
+    if not sends:
+        _unflatten_into(bucket, flat.to(first.device))
+
+
+def _unflatten_into(bucket: list[Tensor], flat: Tensor) -> None:
+    if flat.data_ptr() == bucket[0].data_ptr():  # One contiguous tensor was not copied to flatten it.
+        torch.autograd.graph.increment_version(bucket)
+    else:
+        torch._foreach_copy_(bucket, _unflatten_dense_tensors(flat, bucket))
