@@ -8,20 +8,24 @@ from pathlib import Path
 
 import torch
 
-from bench import compilers, count_parts, folders, host, speed_parts, weights, workloads
+from bench import compilers, count_parts, folders, host, rank_parts, speed_parts, weights, workloads
 from bench.contenders import import_baseline
 from updaters import resolve_device
 
 ALL = *host.PARTS, *speed_parts.PARTS, compilers.compilers, *count_parts.PARTS, *weights.PARTS, folders.folders
-PARTS = {part.__name__: [part] for part in ALL}
-GROUPS = {"speed": speed_parts.PARTS, "memory": (count_parts.bytes_per_parameter, count_parts.checkpoints)}
+PARTS = {part.__name__: [part] for part in (*ALL, *rank_parts.PARTS)}
+GROUPS = {
+    "speed": speed_parts.PARTS,
+    "memory": (count_parts.bytes_per_parameter, count_parts.checkpoints),
+    "ranks": rank_parts.PARTS,
+}
 
 
 def main() -> None:
     choices = {**PARTS, **GROUPS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto", help="xla runs a comparison of its own")
-    parser.add_argument("--parts", nargs="+", choices=choices, default=list(PARTS), help="the last two are groups")
+    parser.add_argument("--parts", nargs="+", choices=choices, default=list(PARTS), help="the last 3 are groups")
     parser.add_argument("--models", nargs="+", default=workloads.MODELS)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--images", type=int, default=2, help="in a batch; the passes over them take most of the time")

@@ -22,13 +22,17 @@ def peak_bytes(build: Callable[[], Workload], make: Maker, device: torch.device)
         for _ in range(3):
             contender.update(workload.loss(workload.model))
 
+    return peak_of(train, device)
+
+
+def peak_of(work: Callable[[], object], device: torch.device) -> int:
     gc.collect()
     if device.type == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        train()
+        work()
         return torch.cuda.max_memory_allocated() - before
-    return max(_totals(train))
+    return max(_totals(work))
 
 
 def kept_bytes(build: Callable[[], object]) -> int:
@@ -37,7 +41,7 @@ def kept_bytes(build: Callable[[], object]) -> int:
     return _totals(lambda: kept.append(build()))[-1]
 
 
-def _totals(work: Callable[[], None]) -> list[int]:
+def _totals(work: Callable[[], object]) -> list[int]:
     """The bytes in use after each allocation and each release."""
     gc.collect()  # Or the release of older garbage would be counted.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
