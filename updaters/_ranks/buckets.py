@@ -12,17 +12,19 @@ from .._kernels.job import DTYPES
 
 # DDP's default, which bounds the extra memory as well.
 _BUCKET_BYTES = 25 * 2**20
+# On the CPU, copying a tensor of this size into a bucket and out again takes longer than a call of its own.
+_ALONE_ON_CPU = 2**22
 
 
 def buckets(
     tensors: Iterable[Tensor], kind: Callable[[Tensor], object] = attrgetter("device", "dtype"), limit: int = 0
 ) -> Iterator[list[Tensor]]:
-    """Lists of tensors of one `kind`, with at most `limit` bytes. A larger or a sparse one is alone; none is empty."""
+    """Lists of tensors of one `kind`, with at most `limit` bytes. A large or a sparse one is alone; none is empty."""
     filling: dict[object, list[Tensor]] = {}
     room: dict[object, int] = {}
     limit = limit or _BUCKET_BYTES
     for tensor in filter(Tensor.numel, tensors):
-        if tensor.is_sparse or (size := tensor.nbytes) >= limit:
+        if tensor.is_sparse or (size := tensor.nbytes) >= limit or (size >= _ALONE_ON_CPU and tensor.is_cpu):
             yield [tensor]
             continue
         if size > room.get(key := kind(tensor), -1):
