@@ -571,8 +571,9 @@ class Updater:
 
     def _share(self, update: Update) -> None:
         """With `shard_state`, the owners send their new weights. A host that runs ahead cannot wait to see a skip."""
-        if update.skip is not True:
-            self._sharing.send_weights(self._parameters.trained)
+        if self._parameters.owners and update.skip is not True:
+            with phase("share"):
+                self._sharing.send_weights(self._parameters.trained)
 
     def _finish(self, update: Update, ema: EmaStep | None, watch: Watch | None) -> StepResult:
         torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.

@@ -426,3 +426,24 @@ def on_ranks_each_matrix_once():
 
 def test_muons_matrices_are_split_evenly_and_each_is_orthogonalised_once(two):
     two(on_ranks_each_matrix_once)
+
+
+def on_ranks_from_zero():
+    model, updater = DistributedDataParallel(Net()), build(averages=[], clip_value=None)
+    zero = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.AdamW, lr=0.01, eps=1e-4)
+
+    def step():
+        loss_of(model, batches(1, seed=dist.get_rank())[0]).backward()
+        zero.step()
+        zero.zero_grad()
+
+    step()
+    zero.consolidate_state_dict()
+    updater.model.load_state_dict(model.module.state_dict())
+    updater.load_state_dict(everyones(None if dist.get_rank() else zero.state_dict())[0])
+    step()
+    torch.testing.assert_close(train(updater, 1).model.state_dict(), model.module.state_dict())
+
+
+def test_a_run_goes_on_from_the_state_of_zero_redundancy_optimizer(two):
+    two(on_ranks_from_zero)
