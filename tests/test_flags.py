@@ -130,3 +130,8 @@ def test_flags_mean_the_same_after_a_round_trip_through_args_yaml(line, precisio
     args = vars(parser.parse_args(line.split()))
     for each in (args, yaml.safe_load(yaml.safe_dump(args))):
         assert create_updater_from_args(*pair(), each).precision == precision
+
+
+def test_only_the_flags_name_shards_the_state():
+    assert [from_flags(flags).shard_state for flags in ("", "--opt-shard-state")] == [False, True]
+    assert create_updater_from_args(*pair(), {"shard_state": "a program's own"}).shard_state is False

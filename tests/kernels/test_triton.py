@@ -32,6 +32,7 @@ from jobs import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from updaters import UpdaterCuda
 from updaters._kernels import gpu, reference
 from updaters._kernels.job import DTYPES, Job, Settings
 from updaters._kernels.verify import agrees, norms_by, tensors_of
@@ -227,6 +228,21 @@ class TestResults:
         job.grad *= 10.0 ** -(torch.arange(1_061) % 10)
         job.grad[:64] = 0
         assert_steps_as_the_reference(gpu, on(device, [job]))
+
+    @pytest.mark.parametrize("state_bits", [8, 32])
+    def test_muons_two_passes_follow_torchs_muon(self, device, state_bits):
+        start, *grads = random_values(3 * 64 * 80, torch.bfloat16, device).view(3, 64, 80)
+        ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
+        optimizer, plain = (torch.optim.Muon([each], lr=0.1, weight_decay=0.2) for each in (ours, theirs))
+        updater = UpdaterCuda(None, optimizer, state_bits=state_bits, fuse="kernels")
+        for grad in grads:
+            updater.apply((ours * grad * math.nan).sum())
+            updater.apply((ours * grad).sum())
+            theirs.grad = grad.float()
+            plain.step()
+        (weight,) = updater.export_weights().values()
+        assert updater.step_names == ("kernels",)
+        assert (weight.to(device) - theirs).norm() < 0.01 * (start - theirs).norm()
 
 
 @needs_a_gpu

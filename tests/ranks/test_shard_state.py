@@ -447,3 +447,26 @@ def on_ranks_from_zero():
 
 def test_a_run_goes_on_from_the_state_of_zero_redundancy_optimizer(two):
     two(on_ranks_from_zero)
+
+
+def on_ranks_muon_to_fsdp2(folder):
+    """FSDP2 splits the matrices, so there Muon keeps 32-bit state beside AdamW's 8 bits."""
+
+    def new(wrap, **fields):
+        model = wrap(Net(dtype=torch.bfloat16))
+        matrices, others = ([x for x in model.parameters() if (x.ndim == 2) == wanted] for wanted in (True, False))
+        return Updater(model, [torch.optim.Muon(matrices), adamw(others)], state_bits=8, **fields)
+
+    first, second = train(new(lambda x: x, process_group=dist.group.WORLD, shard_state=True)), new(sharded)
+    first.save(folder)
+    second.load(folder)
+    torch.testing.assert_close(second.export_weights(), first.export_weights(), atol=0, rtol=2**-15)
+    first.close()
+    for ours, theirs in zip(*(x.optimizer[0].param_groups[0]["params"] for x in (first, second)), strict=True):
+        loaded = second.optimizer[0].state[theirs]["momentum_buffer"].full_tensor()
+        assert_identical(loaded.bfloat16(), first.optimizer[0].state[ours]["momentum_buffer"])
+    assert train(second).num_updates == 6
+
+
+def test_a_sharded_8_bit_muon_goes_on_under_fsdp2(two, tmp_path):
+    two(on_ranks_muon_to_fsdp2, tmp_path / "run")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import Spy, Weights, assert_identical, everything, peak_bytes, push, through_a_file
+from helpers import DATA, Spy, Weights, assert_identical, everything, peak_bytes, push, through_a_file
 from updaters import Average, Updater, create_updater
 
 SHAPES = (96, 64), (64, 160), (96, 64), (8, 12)  # The last is too small for 8 bits.
@@ -183,3 +183,12 @@ def test_the_cuda_class_reads_nothing_after_the_first_update(kind):
     with Spy(lambda name, _: reads.append(name) if "_local_scalar_dense" in name else None):
         push(updater, *matrices(2))
     assert reads == []
+
+
+def test_the_pinned_state_of_format_3_opens_whole(kind):
+    """Version 0.3.0 wrote it with torch 2.9, after `train(updater, [1, 2])`. Never rewrite it."""
+    saved, updater = torch.load(DATA / "format_3.pt"), build(kind, options={"lr": 0.01}, averages=[Average(0.5)])
+    updater.model.load_state_dict(saved["model"])
+    updater.load_state_dict(saved["updater"])
+    assert_identical([updater.export_weights(average=each)["w.0"] for each in (None, 0)], saved["exports"])
+    assert_moved_like(train(updater, [3, 4]), plain_muon(range(1, 5), lr=0.01))
