@@ -4,7 +4,6 @@ It needs a process of its own, since a process checks its kernels only once.
 """
 
 import dataclasses
-import os
 import sys
 
 from updaters.__main__ import main
@@ -30,10 +29,6 @@ def always(batches, *rest):
 def on_matrices(batches, *rest):
     """The check at first use has vectors only, so it misses this."""
     step([with_rate(job, 1.002) if job.tensors["weight"][0].dim() == 2 else job for job in one_by_one(batches)], *rest)
-
-
-def on_rank_1(batches, *rest):
-    (on_matrices if os.environ["RANK"] == "1" else step)(batches, *rest)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
-"""Reading the self-test's table."""
+"""Reading the self-test's tables."""
 
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 STEPS = ("plain", "torch", "kernels", "8-bit")
 
 
 def rows(output):
-    """The cells of each row by their column's name, under the row's precision and step."""
-    names, _, *lines = (
-        [cell.strip() for cell in line.strip("|").split("|")] for line in output.splitlines() if line.startswith("|")
-    )
-    assert len(lines) == len({tuple(cells[:2]) for cells in lines})
-    return {tuple(cells[:2]): dict(zip(names, cells, strict=True)) for cells in lines}
+    """The cells of each row by their column's name, under the row's precision, step and way to shard, if it has one."""
+    found = {}
+    for line in output.splitlines():
+        cells = [cell.strip() for cell in line.strip("|").split("|")]
+        if cells[0] == "precision":
+            names = cells
+        elif cells[0] in PRECISIONS:
+            case = tuple(cells[: names.index("result")])
+            assert case not in found
+            found[case] = dict(zip(names, cells, strict=True))
+    return found
 
 
 def pair(cell):

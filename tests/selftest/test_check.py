@@ -14,7 +14,7 @@ from helpers import QUICK_COMPILES
 from programs import python, started
 from updaters import LossScaler, Updater
 from updaters.__main__ import main
-from updaters._selftest import check, machine, speed
+from updaters._selftest import cases, machine, speed
 
 BROKEN = Path(__file__).parent / "broken.py"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
@@ -33,8 +33,8 @@ runpy.run_module("updaters", run_name="__main__")
 """
 
 
-def failing(*arguments):
-    with started(*arguments) as process:
+def failing(*arguments, **variables):
+    with started(*arguments, **variables) as process:
         out, err = process.communicate(timeout=240)
     assert (process.returncode, "**FAILED**" in out) == (1, True), out + err[-4000:]
     return out
@@ -45,7 +45,7 @@ def run_here(monkeypatch, capsys):
     """Checks some precisions in this process, and returns the exit status and the output."""
 
     def run(*names):
-        monkeypatch.setattr(check, "PRECISIONS", [each for each in check.PRECISIONS if each.name in names])
+        monkeypatch.setattr(cases, "PRECISIONS", [each for each in cases.PRECISIONS if each.name in names])
         return main(["check", "--device", "cpu"]), capsys.readouterr().out
 
     return run
@@ -58,10 +58,16 @@ def test_it_passes_with_torch_alone():
     assert all(min(pair(row["host ms"])) > 0 and row["device ms"] == "-" for row in rows(out).values())
 
 
-def test_it_passes_under_torchrun_and_prints_one_table():
-    out = python(*TORCHRUN, "-m", "updaters", "check", "--device", "cpu")
-    assert cases_that_are("right", out) == every()
-    assert "Ranks: 2" in out
+def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
+    out = python(*TORCHRUN, "-m", "updaters", "check", "--device", "cpu", TMPDIR=str(tmp_path))
+    kinds = {("fp32", "plain"), ("fp16-mixed", "torch"), *every(["bf16-true"], ["plain", "kernels", "8-bit"])}
+    sharded = {(*kind, way) for kind in kinds for way in ("DDP", "process_group")}
+    assert cases_that_are("right", out) == every() | sharded
+    for case in sharded:
+        assert 50 <= int(rows(out)[case]["state"].rstrip("%")) <= 55
+        assert (rows(out)[case]["Muon"] == "-") == ("kernels" in case)
+    assert "Ranks: 2" in out and "not saved" not in out
+    assert not list(tmp_path.glob("updaters-*"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -165,10 +171,25 @@ def test_a_kernel_that_is_wrong_by_a_fifth_of_a_percent_fails_it():
     assert float(re.search(r"the error of heads.0.weight is (\S+),", out)[1]) == pytest.approx(2e-3, rel=0.2)
 
 
-def test_a_fault_on_another_rank_fails_it():
-    out = failing(*TORCHRUN, BROKEN, "on_rank_1")
-    assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels"])
-    assert "Rank 1: " in out
+def test_each_fault_among_the_ranks_fails_it(tmp_path):
+    out = failing(*TORCHRUN, BROKEN.with_name("broken_ranks.py"), TMPDIR=str(tmp_path))
+    reports = dict(part.split("\n", 1) for part in out.split("### ")[1:])
+    plain, masters = ("fp32", "plain", "process_group"), ("bf16-true", "kernels")
+    for fault, case, reason in [
+        ("kernel_on_rank_1", ("fp32", "kernels"), "Rank 1: With AdamW, the error of"),
+        ("one_flipped_bit", plain, "after window 0, heads.1.bias differs between rank 0 and rank 1"),
+        ("state_on_all_ranks", plain, r"the state of heads.0.weight is on the ranks \[0, 1\]"),
+        ("masters_on_all_ranks", (*masters, "DDP"), r"the state of heads.0.weight is on the ranks \[0, 1\]"),
+        ("one_owner", plain, r"the ranks hold the state of \[18156, 0\] parameters"),
+        ("no_average", (*masters, "process_group"), "the gradient norm of window 0"),
+        ("no_skip", plain, "the skipped flags were"),
+        ("muon_a_tenth_too_fast", ("bf16-true", "8-bit", "process_group"), "With Muon, the error of heads.0.weight"),
+        ("load_forgets_on_rank_1", plain, "With AdamW, the error of"),
+    ]:
+        assert cases_that_are("WRONG", reports[fault]) == {case}, reports[fault]
+        assert re.search(reason, reports[fault]), reports[fault]
+    assert re.search(r"(?s)not saved and resumed.*Passed", reports["no_shared_folder"])
+    assert re.search(r"(?s)Rank 1: It raised ZeroDivisionError.*FAILED.*stops here", reports["rank_1_raises_alone"])
 
 
 def test_a_scaler_that_backs_off_wrongly_fails_it(monkeypatch, run_here):
@@ -202,7 +223,7 @@ def test_a_scaler_that_forgets_its_state_fails_it(monkeypatch, run_here):
 )
 def test_an_updater_that_does_something_else_fails_it(monkeypatch, run_here, fields, precision, reason):
     build = Updater.__init__
-    monkeypatch.setattr(check, "STEPS", ["plain"])
+    monkeypatch.setattr(cases, "STEPS", {"plain": cases.STEPS["plain"]})
 
     def build_otherwise(self, model, optimizer, clip_fn, clip_value, **kwargs):
         build(self, model, optimizer, clip_fn, **{"clip_value": clip_value, **kwargs, **fields})

@@ -1,5 +1,6 @@
-"""The precisions and kinds of step, and the updater for each pair of them."""
+"""The precisions, the kinds of step and the ways to shard, and the updater for each case."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +38,39 @@ STEPS: dict[str, dict[str, Any]] = {
 }
 
 
+DDP, GROUP = "DDP", "process_group"
+# Each way to store a tensor, and each kind of step. The rest of an update is the same without shard_state.
+SHARDED = [
+    ("fp32", "plain"),
+    ("fp16-mixed", "torch"),
+    ("bf16-true", "plain"),
+    ("bf16-true", "kernels"),
+    ("bf16-true", "8-bit"),
+]
+
+
 @dataclass(frozen=True)
 class Case:
     precision: Precision
     step: str
+    sharded_with: str | None = None
+    """What averages the gradients of a run that has `shard_state`: `DDP` or `GROUP`."""
 
-    def updater(self, model: nn.Module, optimizer: Optimizer, **fields: Any) -> Updater:
+    @property
+    def optimizers(self) -> tuple[str, ...]:
+        """Keys of `problem.OPTIMIZERS`. The kernels take Muon only with 8-bit state."""
+        if not self.sharded_with:
+            return "AdamW", "SGD"
+        return ("AdamW",) if self.step == "kernels" else ("AdamW", "Muon")
+
+    def updater(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **fields: Any) -> Updater:
         return create_updater(model, optimizer, precision=self.precision.name, **STEPS[self.step], **fields)
+
+
+def whole_cases() -> list[Case]:
+    return [Case(precision, step) for precision in PRECISIONS for step in STEPS]
+
+
+def sharded_cases() -> list[Case]:
+    chosen = [case for case in whole_cases() if (case.precision.name, case.step) in SHARDED]
+    return [Case(case.precision, case.step, way) for way in (DDP, GROUP) for case in chosen]

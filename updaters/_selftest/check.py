@@ -1,20 +1,27 @@
-"""Running every case on every rank, and printing the table."""
+"""Running every case on every rank, and printing the tables."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 
 import torch
 
 from .. import UpdaterWarning
 from .._kernels.loader import CANNOT_RUN
 from . import speed, table
-from .accuracy import WrongResult, weight_error
-from .cases import PRECISIONS, STEPS, Case
+from .accuracy import weight_error
+from .cases import Case, sharded_cases, whole_cases
 from .machine import Machine
 from .problem import Model
+from .run import WrongResult, make_run
+from .shards import largest_share
 from .table import Row
+
+_PATIENCE = timedelta(seconds=30)
+"""How long a rank that has met a fault waits for the others to finish the stage."""
 
 
 class CannotRun(Exception):
@@ -29,10 +36,12 @@ def check(machine: Machine) -> bool:
             print(text, flush=True)
 
     show(table.heading(machine))
-    rows = []
-    for case in (Case(precision, step) for precision in PRECISIONS for step in STEPS):
-        rows.append(_row(case, machine))
-        show(table.line(rows[-1]))
+    rows: list[Row] = []
+    for cases in filter(None, (whole_cases(), sharded_cases() if machine.ranks > 1 else [])):
+        show(table.header(cases[0]))
+        for case in cases:
+            rows.append(_row(case, machine))
+            show(table.line(rows[-1]))
     show(table.notes(rows, machine))
     return not any(row.verdict == table.WRONG for row in rows)
 
@@ -45,8 +54,13 @@ def _row(case: Case, machine: Machine) -> Row:
         _require_step(case, machine)
     if row.verdict == table.RIGHT:
         with _stage(row, machine):
-            row.error = weight_error(case, machine)
+            runs = {name: make_run(case, machine, name) for name in case.optimizers}
     if row.verdict == table.RIGHT:
+        with _stage(row, machine):
+            if case.sharded_with:
+                row.share = largest_share(runs, machine)
+            row.errors = {name: weight_error(case, machine.ranks, name, run) for name, run in runs.items()}
+    if row.verdict == table.RIGHT and not case.sharded_with:
         with _stage(row, machine):
             row.ours, row.recipe = speed.measure(case, machine)
     return row
@@ -69,8 +83,16 @@ def _stage(row: Row, machine: Machine) -> Iterator[None]:
     messages = [str(each.message) for each in caught if issubclass(each.category, UpdaterWarning)]
     obstacle = obstacle or next((each for each in messages if each.startswith(CANNOT_RUN)), "")
     warned = [f"It warned: {each}" for each in messages if not each.startswith(CANNOT_RUN)]
-    for verdict, reason in ((table.CANNOT_RUN, obstacle), (table.WRONG, warned[0] if warned else fault)):
-        if reasons := [(rank, text) for rank, text in enumerate(machine.gather(reason)) if text]:
+    try:
+        answers = machine.gather((obstacle, warned[0] if warned else fault), _PATIENCE if fault else None)
+    except torch.distributed.DistStoreError:
+        if not fault:
+            raise
+        # The others wait in a collective that this rank has left. Once it is gone, torchrun ends them.
+        print(table.stop(row.case, machine.rank, fault), flush=True)
+        os._exit(1)  # To shut NCCL down in order would wait for them too.
+    for verdict, texts in zip((table.CANNOT_RUN, table.WRONG), zip(*answers, strict=True), strict=True):
+        if reasons := [(rank, text) for rank, text in enumerate(texts) if text]:
             rank, text = reasons[0]
             row.verdict, row.reason = verdict, f"Rank {rank}: {text}" if rank else text
 

@@ -1,20 +1,25 @@
 """The device under test, and the other ranks of a `torchrun` job."""
 
+import json
 import os
 import platform
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from timeit import repeat
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._ranks.ranks import Ranks
 from ..devices import import_xla, resolve_device
+
+_TIMEOUT = timedelta(minutes=3)
 
 
 def find_machine(name: str) -> "Machine":
@@ -42,6 +47,9 @@ class Machine:
     device: torch.device
     rank: int = 0
     ranks: int = 1
+    shared_folder: Path | None = None
+    """An empty folder that all of several ranks see, if there is one."""
+    _exchanges: int = 0
 
     def describe(self) -> str:
         if self.device.type != "cpu":
@@ -82,24 +90,33 @@ class Machine:
         if self.ranks == 1:
             yield
             return
-        # If one rank raises in the middle of a run, the others wait for it until the timeout.
-        dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=timedelta(minutes=3))
-        try:
+        dist.init_process_group(dist.get_default_backend_for_device(self.device), timeout=_TIMEOUT)
+        with ExitStack() as stack:
+            stack.callback(dist.destroy_process_group)
+            name = stack.enter_context(TemporaryDirectory(prefix="updaters-check-")) if self.rank == 0 else None
+            folder = Path(self.gather(name)[0])
+            self.shared_folder = folder if all(self.gather(folder.is_dir())) else None
             yield
-        finally:
-            dist.destroy_process_group()
+            # The first rank may hold the store, so it stays until all have read the last verdict.
+            dist.all_reduce(torch.zeros(1, device=self.device))
+            self.wait()
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return nn.parallel.DistributedDataParallel(model) if self.ranks > 1 else model
 
-    def gather(self, text: str) -> list[str]:
-        """Every rank's text. torch's `all_gather_object` would need numpy."""
+    def gather(self, value: object, timeout: timedelta | None = None) -> list[Any]:
+        """Every rank's value, as JSON gives it back, or `DistStoreError` if a rank is too late.
+
+        It goes through the job's store. A collective could be paired with one in which another rank still waits.
+        """
         if self.ranks == 1:
-            return [text]
-        size = 2048
-        mine = torch.tensor(list(text.encode()[:size].ljust(size)), dtype=torch.uint8, device=self.device)
-        rows = Ranks([dist.distributed_c10d._get_default_group()], self.device).gather(mine)
-        return [bytes(row.tolist()).decode(errors="ignore").rstrip() for row in rows]
+            return [value]
+        self._exchanges += 1
+        store = dist.distributed_c10d._get_default_group().get_group_store()
+        keys = [f"updaters-check/{self._exchanges}/{rank}" for rank in range(self.ranks)]
+        store.set(keys[self.rank], json.dumps(value))
+        store.wait(keys, timeout or _TIMEOUT)
+        return [json.loads(store.get(key)) for key in keys]
 
 
 class CudaMachine(Machine):
