@@ -4,6 +4,7 @@ import argparse
 import copy
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from torch import nn
 from tqdm import tqdm
 
 from training import output
+from training.checkpoints import load_checkpoint, save_checkpoint
 from training.data import Data, load_digits, load_folder
 from training.errors import UserError, blame
 from training.history import History
@@ -92,7 +94,8 @@ def add_schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: 
 
 
 def main(args: argparse.Namespace, ranks: Ranks) -> None:
-    folder = output.choose_folder(args.output, args.resume, args.model)
+    # A new folder is named by the clock, which may tick between two ranks.
+    folder = ranks.from_first(output.choose_folder(args.output, args.resume, args.model, args.opt_shard_state))
     data = load_folder(args.data_dir, args.white_level) if args.data_dir else load_digits(args.img_size)
     model, updater = build(args, data, ranks)
     share = ranks.rank, ranks.size, args.workers
@@ -100,7 +103,7 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
     add_schedule(updater, args, updates_per_epoch)
     history = History()
     if args.resume:
-        history = output.load_checkpoint(args.resume, data.classes, model, updater, updates_per_epoch)
+        history = load_checkpoint(args.resume, data.classes, model, updater, updates_per_epoch)
     val = data.val_loader(args.batch_size, *share)
     for _ in val:  # A damaged image stops the run now, and not after an epoch of work.
         pass
@@ -111,6 +114,12 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
         if data.left_out:
             print("Files left out:", ", ".join(f"{count} {reason}" for reason, count in data.left_out.items()))
 
+    save = partial(save_checkpoint, folder, args.model, data.classes, model, updater, history, ranks.rank)
+    if len(history.epochs) >= args.epochs:  # The last run may have died between two of its files.
+        if args.opt_shard_state or args.resume.is_dir():
+            save()
+        if ranks.rank == 0:
+            output.write_reports(folder, history)
     for epoch in range(len(history.epochs), args.epochs):
         seed = args.seed * 100_003 + epoch  # Each epoch draws its own random numbers, so a resume repeats them.
         ranks.seed(seed * ranks.size + ranks.rank)
@@ -121,13 +130,12 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
         if updater.ema:
             _, row["eval_top1_ema"] = evaluate(updater.ema.module, updater, val, ranks)
         history.epochs.append(row)
+        save()
         if ranks.rank == 0:
-            output.save_checkpoint(folder, args.model, data.classes, model, updater, history)
             output.write_reports(folder, history)
             print("  ".join(f"{name} {value:.4g}" for name, value in row.items()))
 
     if ranks.rank == 0:
-        output.write_reports(folder, history)  # In case the last run died between its checkpoint and these.
         print(updater.report())
         print(f"top-1 {history.epochs[-1]['eval_top1']:.2f}% on {len(data.val)} held-out images. Results: {folder}")
 
@@ -151,7 +159,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("-j", "--workers", type=int, default=0, help="processes that load images")
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--output", type=Path, help="default: a new folder in output/")
-    parser.add_argument("--resume", type=Path, help=f"the {output.CHECKPOINT} of an earlier run")
+    parser.add_argument("--resume", type=Path, help=f"an earlier run's {output.CHECKPOINT}, or its {output.STATE}/")
     add_updater_args(parser)
     args = parser.parse_args()
     limits = {"epochs": 1, "batch_size": 1, "img_size": 1, "white_level": 1, "warmup_epochs": 0, "workers": 0}

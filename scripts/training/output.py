@@ -1,108 +1,44 @@
-"""The files of a run: its checkpoint, summary and plots. Each is replaced whole or not at all."""
+"""The folder of a run, with its summary and plots. Each file is replaced whole or not at all."""
 
 import csv
 import io
 import os
-import pickle
 import time
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
-
-import torch
-from torch import nn
-
-from updaters import Updater
 
 from .errors import UserError, blame
 from .history import History
 from .layers import plot_layers
 
 CHECKPOINT, SUMMARY, PLOT, LAYERS = "last.pth.tar", "summary.csv", "training.png", "layers.png"
+STATE, METADATA = "last", ".metadata"
+"""The folder for `updater.save`, and the file that it has once a save is complete."""
 
 
-def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
+def choose_folder(output: Path | None, resume: Path | None, model: str, sharded: bool) -> Path:
     """A folder that holds no results, unless they are those of the run that is being resumed."""
-    if resume and not resume.is_file():
-        raise UserError(f"--resume {resume} is not a file. Pass the {CHECKPOINT} of an earlier run.")
+    if resume and (not resume.exists() or (resume / CHECKPOINT).exists()):
+        example = resume / CHECKPOINT if resume.exists() else f"the {CHECKPOINT} of an earlier run, or its {STATE}/"
+        raise UserError(f"--resume {resume} is not a file or a checkpoint's folder. Pass {example}.")
     if output is None:
         fresh = Path("output") / f"{time.strftime('%Y%m%d-%H%M%S')}-{model.replace('/', '-')}"
-        output = resume.parent if resume and resume.name == CHECKPOINT else fresh
+        output = resume.parent if resume and resume.name == (STATE if resume.is_dir() else CHECKPOINT) else fresh
     if output.exists() and not output.is_dir():
         raise UserError(f"--output {output} is not a folder.")
-    continues = resume and (output / CHECKPOINT).exists() and resume.samefile(output / CHECKPOINT)
-    if not continues and any((output / name).exists() for name in (CHECKPOINT, SUMMARY, PLOT, LAYERS)):
-        raise UserError(f"{output} holds an earlier run. Pass another --output, or --resume {output / CHECKPOINT}.")
+    file, state = output / CHECKPOINT, output / STATE
+    has_state = (state / METADATA).exists()
+    continues = resume and any(each.exists() and resume.samefile(each) for each in (file, state))
+    if not continues and (has_state or any((output / name).exists() for name in (CHECKPOINT, SUMMARY, PLOT, LAYERS))):
+        raise UserError(
+            f"{output} holds an earlier run. Pass another --output, or --resume {state if has_state else file}."
+        )
+    # `updater.save` would refuse it too, but only after an epoch of work.
+    if sharded and not has_state and (state.is_file() or set(state.glob("*")) - set(state.glob("updaters-*"))):
+        raise UserError(f"--opt-shard-state saves to {state}, which holds something else. Move that away.")
     return output
-
-
-def load_checkpoint(
-    path: Path, classes: list[str], model: nn.Module, updater: Updater, updates_per_epoch: int
-) -> History:
-    with blame(f"{path} is damaged, or is not the {CHECKPOINT} that this script writes"):
-        checkpoint = _read_checkpoint(path)
-        history = History(**checkpoint["history"])
-    _check_classes(path, checkpoint.get("classes", classes), classes)  # The first release saved no names.
-    with blame(f"{path} was saved with other classes or other flags (--model {checkpoint.get('arch')})"):
-        model.load_state_dict(checkpoint["state_dict"])
-    wanted = _optimizer_flags(updater.optimizer)
-    with blame(f"{path} was saved with other flags (see --opt, --sched and --model-ema)"):
-        # The schedule counts updates, and another batch size or number of ranks changes how many an epoch has.
-        updater.load_state_dict(checkpoint, num_updates=history.updates_made(updates_per_epoch))
-    for flag, saved in _optimizer_flags(updater.optimizer).items():
-        if saved != wanted[flag]:
-            raise UserError(f"{path} was saved with {flag} {saved}, and a resumed run keeps that. Pass the same.")
-    return history
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    fix = f"--resume needs the {CHECKPOINT} that this script writes."
-    with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums.
-        if damaged := archive.testzip():
-            raise ValueError(f"{damaged} fails its checksum")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise UserError(f"{path} holds Python objects, such as a whole model or timm's arguments. {fix}") from None
-    keys = checkpoint if isinstance(checkpoint, dict) else {}
-    if "optimizer" not in keys:
-        raise UserError(f"{path} has no optimizer state. Weights alone are not a run to resume: {fix}")
-    if missing := [key for key in ("state_dict", "history") if key not in keys]:
-        raise UserError(f"{path} is another program's checkpoint, with no {' and no '.join(missing)}. {fix}")
-    return checkpoint
-
-
-def _check_classes(path: Path, saved: list[str], found: list[str]) -> None:
-    """One class may have a new name, if it keeps its number. With more changes, labels may have traded places."""
-    changes = [(old, new) for old, new in zip_longest(saved, found, fillvalue="nothing") if old != new]
-    if len(changes) > 1 or len(saved) != len(found):
-        shown = ", ".join(f"{old} is now {new}" for old, new in changes[:3])
-        raise UserError(f"{path} was saved with other classes: {shown}. Restore the folders, or start a new run.")
-
-
-def _optimizer_flags(optimizer: Any) -> dict[str, float]:
-    last = optimizer.param_groups[-1]
-    return {"--lr": last.get("initial_lr", last["lr"]), "--weight-decay": last.get("weight_decay", 0)}
-
-
-def save_checkpoint(
-    folder: Path, arch: str, classes: list[str], model: nn.Module, updater: Updater, history: History
-) -> None:
-    """In timm's layout, so that timm's own tools can load the weights."""
-    checkpoint = {
-        "version": 2,
-        "arch": arch,
-        "classes": classes,
-        "epoch": len(history.epochs) - 1,
-        "state_dict": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
-        "history": vars(history),
-        **updater.state_dict(),
-    }
-    with replacing(folder / CHECKPOINT) as file:
-        torch.save(checkpoint, file)
 
 
 def write_reports(folder: Path, history: History) -> None:

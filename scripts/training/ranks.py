@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from updaters import resolve_device
 from updaters.devices import best_type, cut_xla_graph, import_xla
 
 from .errors import blame
+
+T = TypeVar("T")
 
 _SEEDING = threading.Lock()  # XLA replicas can be threads of one process, with one generator.
 
@@ -42,6 +44,13 @@ class Ranks:
     def wrap(self, model: nn.Module) -> nn.Module:
         """XLA replicas need no wrapper."""
         return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+
+    def from_first(self, value: T) -> T:
+        """The first rank's value, under torchrun."""
+        values = [value]
+        if dist.is_initialized():
+            dist.broadcast_object_list(values)
+        return values[0]
 
     def batches(self, loader: Any) -> Iterable[Any]:
         """The loader's batches, on the device."""

@@ -3,9 +3,11 @@
 import argparse
 import json
 import math
+import re
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +26,31 @@ from training.layers import by_layer, plot_layers
 from updaters import Updater
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+SHARD = "--opt-shard-state"
+# Several runs in one torchrun job, which takes longer to start than they do. It prints each rank's errors.
+RUNS = """
+import json, sys
+import torch, torch.distributed as dist
+from disk import files_limited_to
+import train
+
+dist.init_process_group("gloo")
+ranks = train.Ranks(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
+for flags, disk_of_rank_1 in json.loads(sys.argv[1]):
+    sys.argv[1:] = flags
+    try:
+        with files_limited_to(disk_of_rank_1 if ranks.rank else -1):
+            train.main(train.parse_args(), ranks)
+    except train.UserError as error:
+        sys.stdout.write(f"rank {ranks.rank} {error.line()}\\n")
+    sys.stdout.flush()
+    dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -49,10 +76,41 @@ def test_with_no_arguments_it_learns_the_digits(tmp_path):
     Image.open(folder / "training.png").verify()
 
 
-def test_under_torchrun_it_resumes_evaluates_exactly_and_learns(tmp_path):
-    flags = ["--device", "cpu", "--output", tmp_path, "--updater-watch-every", 50]
-    python(*TORCHRUN, TRAIN, *flags, "--epochs", 1)
+def test_under_torchrun_it_resumes_with_and_without_shards_evaluates_exactly_and_learns(call, tmp_path):
+    def on_ranks(folder, *flags, disk=-1):
+        data = ["--data-dir", tmp_path / "data", "--img-size", 32, "--epochs", 1, *tiny] if folder != "digits" else []
+        return list(map(str, ["--device", "cpu", "--output", tmp_path / folder, *data, *flags])), disk
+
+    tiny, watch = ["-b", 3, "--sched", "none", "--model-ema"], ["--updater-watch-every", 50]
+    resume = ["--epochs", 2, "--resume", tmp_path / "first" / "last"]
+    runs = [
+        on_ranks("digits", *watch),
+        on_ranks("whole", "--epochs", 2),
+        on_ranks("first", SHARD),
+        on_ranks("first", SHARD, *resume, disk=100_000),
+        on_ranks("sharded", SHARD, *resume),
+        on_ranks("alone", "--epochs", 2, "--resume", call(SHARD, *tiny, folder="alone") / "last"),
+        on_ranks("lamb", SHARD, "--opt", "lamb"),
+    ]
+    (tmp_path / "runs.py").write_text(RUNS)
+    shutil.copy(Path(__file__).with_name("disk.py"), tmp_path)
+    out = python(*TORCHRUN, tmp_path / "runs.py", json.dumps(runs), PYTHONWARNINGS="error:The run was saved on")
+    for rank in range(2):
+        full, lamb = re.findall(rf"rank {rank} error: (.*)", out)
+        assert re.search(r"cannot write .*first/last: .*File too large", full) and "Lamb is not known" in lamb
+    assert len(list((tmp_path / "first" / "last").glob("*.distcp"))) == 2
+    assert len(checkpoint(tmp_path / "alone")["history"]["loss"]) == 6 + 3
+    # With no epoch left, one process without the flag turns the folder into a file. All state must be in it.
+    sharded = call(*tiny, "--epochs", 2, "--resume", tmp_path / "sharded" / "last", folder="sharded")
+    joined, whole = checkpoint(sharded), checkpoint(tmp_path / "whole")
+    torch.testing.assert_close(joined.pop("updater")["ema"], whole.pop("updater")["ema"])
+    assert_identical(joined, whole)
+    assert not (sharded / "last").exists()
+
+    tmp_path /= "digits"
+    flags = ["--device", "cpu", "--output", tmp_path, *watch, SHARD]
     out = python(*TORCHRUN, TRAIN, *flags, "--epochs", 5, "--resume", tmp_path / "last.pth.tar")
+    assert (tmp_path / "last" / ".metadata").exists() and "optimizer" not in checkpoint(tmp_path)
     assert (out.count("epoch 0"), out.count("epoch 1"), out.count("top-1")) == (0, 1, 1)
     assert [row["epoch"] for row in summary(tmp_path)] == [0, 1, 2, 3, 4]
     assert summary(tmp_path)[-1]["eval_top1"] >= 97
@@ -61,6 +119,50 @@ def test_under_torchrun_it_resumes_evaluates_exactly_and_learns(tmp_path):
     images, labels = load_digits().val.tensors
     loss = torch.nn.functional.cross_entropy(model(images), labels).item()
     assert summary(tmp_path)[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_folder_resumes_through_the_file_beside_it_and_a_wrong_one_changes_nothing(call, tmp_path):
+    flags = [SHARD, "-b", 9, "--model-ema", "--model-dtype", "bfloat16", "--opt-state-bits", 8, "--epochs", 2]
+    folder = call(*flags, "--epochs", 1)
+    state, file = folder / "last", folder / "last.pth.tar"
+    first, before = shutil.copy(file, folder / "first.pth.tar"), contents(folder)
+    cut, hidden = (shutil.copytree(state, tmp_path / name) for name in ("cut", "hidden"))
+    next(cut.glob("*.distcp")).write_bytes(b"")
+    (hidden / ".metadata").unlink()
+    (tmp_path / "taken" / "last" / "notes").mkdir(parents=True)
+    renamed = shutil.copytree(tmp_path / "data", tmp_path / "renamed")
+    (renamed / "train" / "blue").rename(renamed / "train" / "navy")
+    other = timm.create_model("test_resnet", num_classes=3)
+    ema, optimizer = timm.utils.ModelEmaV3(other), torch.optim.AdamW(other.parameters())
+    Updater(other, optimizer, ema=ema).save(tmp_path / "other")
+    for more, where, named in [
+        ([], "out", f"out holds an earlier run. Pass another --output, or --resume {state}"),
+        ([], "taken", "taken/last, which holds something else"),
+        (["--resume", folder], "new", f"Pass {file}"),
+        (["--resume", tmp_path / "data"], "new", "data holds no finished checkpoint"),
+        (["--resume", first], "new", "first.pth.tar was saved with --opt-shard-state, and has the weights alone"),
+        (["--resume", cut], "new", "distcp is cut short"),
+        (["--resume", hidden], "new", "Copy the folder again, with its hidden files"),
+        (["--resume", tmp_path / "other", "--sched", "none"], "new", "another program's checkpoint"),
+        (["--resume", state, "--sched", "step"], "out", "other classes or flags"),
+        (["--resume", state, "--lr", 0.1], "out", "--lr 0.003"),
+        (["--resume", state, "--data-dir", renamed], "out", "blue is now green"),
+    ]:
+        with pytest.raises(UserError) as caught:
+            call(*flags, *more, folder=where)
+        assert named in caught.value.line()
+    assert contents(folder) == before
+
+    second = checkpoint(call(*flags, "--resume", file))
+    assert [row["epoch"] for row in summary(folder)] == [0, 1]
+    assert second["ema"].keys() == second["state_dict"].keys()
+    shutil.copy(first, file)  # As if the run had died between its folder and its file.
+    (folder / "summary.csv").unlink()
+    assert_identical(checkpoint(call(*flags, "--resume", file)), second)
+    assert len(summary(folder)) == 2
+    (state / "notes.txt").touch()
+    assert checkpoint(call(*flags[1:], "--resume", state))["updater"]["num_updates"] == 4
+    assert [path.name for path in state.iterdir()] == ["notes.txt"]
 
 
 def test_a_killed_run_resumes_to_the_same_end(call, tmp_path):
@@ -78,7 +180,8 @@ def test_a_killed_run_resumes_to_the_same_end(call, tmp_path):
     assert summary(killed) == summary(unbroken)
 
 
-def test_a_checkpoint_of_the_first_release_resumes_as_it_did_there(tmp_path, monkeypatch):
+@pytest.mark.parametrize("more", [[], [SHARD]], ids=str)
+def test_a_checkpoint_of_the_first_release_resumes_as_it_did_there(tmp_path, monkeypatch, more):
     """The file is that release's first epoch with these flags, and the figures are its second."""
     narrow = {"channels": [8, 8, 8, 8], "stem_width": 8}
     config = {"architecture": "test_resnet", "model_args": narrow, "pretrained_cfg": {}}
@@ -86,7 +189,7 @@ def test_a_checkpoint_of_the_first_release_resumes_as_it_did_there(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     flags = "--device cpu --model local-dir:. --opt sgd --lr 0.05 --img-size 8 -b 128 --model-ema --output out"
     resume = ["--epochs", "2", "--resume", str(ROOT / "tests" / "data" / "train_0.1.0.pth.tar")]
-    monkeypatch.setattr(sys, "argv", ["train.py", *flags.split(), *resume])
+    monkeypatch.setattr(sys, "argv", ["train.py", *flags.split(), *resume, *more])
     train.launch(train.main, train.parse_args())
     _, second = summary(tmp_path / "out")
     assert (second["lr"], second["train_loss"], second["eval_loss"]) == pytest.approx(
@@ -212,10 +315,10 @@ def test_files_that_are_left_out_are_counted_aloud(call, tmp_path, capsys):
 
 def test_a_full_disk_is_named_and_leaves_the_last_epoch_as_it_was(call):
     folder = call()
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = contents(folder)
     with pytest.raises(UserError, match=r"last\.pth\.tar: .*File too large$"), files_limited_to(1_000_000):
         call("--epochs", 2, "--resume", folder / "last.pth.tar")
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize(
@@ -236,7 +339,7 @@ def test_each_precision_trains(call, capsys, flags, precision):
 
 def test_mistakes_get_one_line_and_overwrite_nothing(call, tmp_path):
     folder = call()
-    good, before = folder / "last.pth.tar", {path: path.read_bytes() for path in folder.iterdir()}
+    good, before = folder / "last.pth.tar", contents(folder)
     cut, flipped, middle = tmp_path / "cut.tar", tmp_path / "flipped.tar", len(before[good]) // 2
     cut.write_bytes(before[good][:middle])
     flipped.write_bytes(before[good][:middle] + b"x" * 4096 + before[good][middle + 4096 :])
@@ -266,4 +369,4 @@ def test_mistakes_get_one_line_and_overwrite_nothing(call, tmp_path):
             call(*flags, folder=where)
         assert named in caught.value.line()
         assert "\n" not in caught.value.line()
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
