@@ -84,7 +84,7 @@ def test_under_torchrun_it_resumes_with_and_without_shards_evaluates_exactly_and
     tiny, watch = ["-b", 3, "--sched", "none", "--model-ema"], ["--updater-watch-every", 50]
     resume = ["--epochs", 2, "--resume", tmp_path / "first" / "last"]
     runs = [
-        on_ranks("digits", *watch),
+        on_ranks("digits", "--epochs", 1, *watch),
         on_ranks("whole", "--epochs", 2),
         on_ranks("first", SHARD),
         on_ranks("first", SHARD, *resume, disk=100_000),
