@@ -48,7 +48,8 @@ class GPT(nn.Module):
         hidden = self.tokens(inputs) + self.positions.weight[:length]
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(self.norm(hidden)).flatten(0, 1), targets.flatten())
+        logits = self.head(self.norm(hidden)).float()  # A loss in bfloat16 would have three digits.
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def configure_optimizer(model: nn.Module) -> torch.optim.AdamW:
