@@ -16,11 +16,14 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=30, help="for lm")
     parser.add_argument("--bfloat16", action="store_true", help="one more curve for lm; very slow on many CPUs")
     parser.add_argument("--seeds", type=int, default=3, help="for quality")
+    parser.add_argument(
+        "--tasks", nargs="+", choices=quality.TASKS, default=list(quality.TASKS), help="for quality; by default all"
+    )
     args = parser.parse_args()
     for name in ("updates", "seeds"):
         if getattr(args, name) < 1:
             parser.error(f"--{name} must be 1 or more")
-    arguments = {"lm": (args.updates, args.bfloat16, args.chart), "quality": (args.seeds,)}
+    arguments = {"lm": (args.updates, args.bfloat16, args.chart), "quality": (args.seeds, args.tasks)}
     modules[args.experiment].run(*arguments.get(args.experiment, ()))
 
 

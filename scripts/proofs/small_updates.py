@@ -17,7 +17,7 @@ def distance(arm: Arm, dtype: torch.dtype, lr: float, updates: int = 1000, size:
     torch.manual_seed(0)
     start, pulls = (1.5 + torch.rand(size) / 2).bfloat16().float(), torch.rand(size)
     model = nn.ParameterList([start.to(dtype, copy=True)])
-    update = arm(model, torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0))
+    update = arm(model, [torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0)])
     for _ in range(updates):
         gradient: Tensor = (pulls + torch.randn(size)).bfloat16().float()
         update(model[0].float() @ gradient)

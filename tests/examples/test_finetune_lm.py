@@ -127,13 +127,26 @@ def test_the_printed_losses_are_those_of_the_saved_model_and_of_its_rounding(tmp
     assert printed[2] != printed[3]
 
 
-def test_the_quality_experiment_learns_alike_on_8_and_32_bit_state():
-    from proofs import arms, quality
+@pytest.mark.parametrize("title", ["adamw-llama", "muon-gpt"])
+def test_the_quality_experiment_learns_alike_on_8_and_32_bit_state(title):
+    from proofs import quality
 
-    full, narrow = (
-        quality.language_model(arms.ARMS[name], seed=0, updates=8)["loss per byte"]
-        for name in ("32-bit state", "8-bit state")
-    )
+    task, methods = quality.TASKS[title]
+    full, narrow = (task(methods[name], 0, updates=8)["loss per byte"] for name in ("32-bit state", "8-bit state"))
     assert full < 4.5  # A guess among 256 bytes scores 5.5.
     assert narrow != full
     assert narrow == pytest.approx(full, abs=0.02)
+
+
+def test_the_quality_experiment_gives_muon_the_hidden_matrices_and_adamw_the_rest():
+    from proofs import tasks
+
+    for model, count in (tasks.mlp(), 2), (tasks.llama(), 14), (tasks.gpt(), 8):
+        names = {each: name for name, each in model.named_parameters()}
+        muon, adamw = (
+            [names[each] for group in optimizer.param_groups for each in group["params"]]
+            for optimizer in tasks.muon_beside_adamw(model)
+        )
+        assert sorted(muon + adamw) == sorted(names.values())
+        assert len(muon) == count
+        assert not re.search("embed|head", " ".join(muon))
