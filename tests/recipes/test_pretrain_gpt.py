@@ -76,7 +76,7 @@ def test_a_run_that_dies_resumes_from_its_last_save_bit_for_bit(tmp_path, capsys
 def test_two_ranks_and_then_three_equal_the_plain_loop_on_the_joined_batch(tmp_path, monkeypatch, capsys):
     flags = FILE, "--device", "cpu", "--checkpoint", tmp_path, "--steps", 6, "--batch-size", 4
     python(*TORCHRUN, 2, FILE, *flags, "--stop-at", 3)
-    resuming, held_out = python(*TORCHRUN, 3, FILE, *flags).splitlines()
+    resuming, held_out = python(*TORCHRUN, 3, FILE, *flags).splitlines()[-2:]  # Gloo may print before them.
     assert resuming.endswith("after step 3")
     # One process opens the folder too, and has nothing left to train.
     assert run_main(pretrain_gpt, monkeypatch, capsys, *flags) == [f"resuming {tmp_path} after step 6", held_out]
