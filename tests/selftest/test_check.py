@@ -65,7 +65,7 @@ def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
     assert cases_that_are("right", out) == every() | sharded
     for case in sharded:
         assert 50 <= int(rows(out)[case]["state"].rstrip("%")) <= 55
-        assert (rows(out)[case]["Muon"] == "-") == ("kernels" in case)
+        assert 0 <= float(rows(out)[case]["Muon"]) < 6e-2
     assert "Ranks: 2" in out and "not saved" not in out
     assert not list(tmp_path.glob("updaters-*"))
 

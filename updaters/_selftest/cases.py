@@ -58,10 +58,8 @@ class Case:
 
     @property
     def optimizers(self) -> tuple[str, ...]:
-        """Keys of `problem.OPTIMIZERS`. The kernels take Muon only with 8-bit state."""
-        if not self.sharded_with:
-            return "AdamW", "SGD"
-        return ("AdamW",) if self.step == "kernels" else ("AdamW", "Muon")
+        """Keys of `problem.OPTIMIZERS`."""
+        return "AdamW", "Muon" if self.sharded_with else "SGD"
 
     def updater(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **fields: Any) -> Updater:
         return create_updater(model, optimizer, precision=self.precision.name, **STEPS[self.step], **fields)
