@@ -41,7 +41,7 @@ def sharded_memory(args: Namespace) -> None:
 
 
 def sharded_speed(args: Namespace) -> None:
-    """Each rank holds all contenders at once, so the model is smaller. Muon's is narrow too, to save minutes."""
+    """Each rank holds all contenders at once, so the model is smaller. A wide one takes Muon minutes on a CPU."""
     setup = resident.Setup(args.device, torch.float32, max(args.layers // 3, 1))
     races = {
         "AdamW": {"shard_state": SHARDED, "ZeroRedundancyOptimizer, fused": Way(zero=True), "unsharded": Way()},
@@ -51,7 +51,7 @@ def sharded_speed(args: Namespace) -> None:
     rows = []
     for count in filter(partial(can_start, device=args.device), (2, 4)):
         for optimizer, ways in races.items():
-            model = setup if optimizer == "AdamW" else replace(setup, width=256)
+            model = setup if optimizer == "AdamW" else replace(setup, width=args.muon_width)
             times = on_ranks(partial(sharded.update_times, model, ways, args.rounds), count, args.device)[0]
             ours = statistics.median(times["shard_state"])
             name = f"{optimizer}, {sum(model.sizes()) / 1e6:.0f} million"
