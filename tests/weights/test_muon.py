@@ -8,6 +8,7 @@ from torch import nn
 
 from helpers import DATA, Spy, Weights, assert_identical, everything, peak_bytes, push, through_a_file
 from updaters import Average, Updater, create_updater
+from updaters._step import muon
 
 SHAPES = (96, 64), (64, 160), (96, 64), (8, 12)  # The last is too small for 8 bits.
 
@@ -192,3 +193,23 @@ def test_the_pinned_state_of_format_3_opens_whole(kind):
     updater.load_state_dict(saved["updater"])
     assert_identical([updater.export_weights(average=each)["w.0"] for each in (None, 0)], saved["exports"])
     assert_moved_like(train(updater, [3, 4]), plain_muon(range(1, 5), lr=0.01))
+
+
+def test_matrices_that_share_their_passes_as_on_a_gpu_move_like_torchs(kind, monkeypatch):
+    monkeypatch.setitem(muon._BUCKETS, "cpu", 2**24)
+    assert_moved_like(train(build(kind, options={"lr": 0.01}), range(1, 6)), plain_muon(range(1, 6), lr=0.01))
+
+
+def test_muons_own_load_state_dict_takes_both_widths(kind):
+    first, second, wide = (
+        train(build(kind, options={"lr": 0.01}, state_bits=bits), seeds)
+        for bits, seeds in ((8, [1, 2]), (8, [7, 8]), (32, [1, 2]))
+    )
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_state_dict(through_a_file(first.optimizer.state_dict()))
+    assert_identical(train(second, [3]).export_weights(), train(first, [3]).export_weights())
+
+    before = first.export_weights()
+    first.optimizer.load_state_dict(through_a_file(train(wide, [3]).optimizer.state_dict()))
+    assert_identical(first.export_weights(), before)
+    assert_moved_like(train(first, [4, 5]), plain_muon(range(1, 6), lr=0.01))

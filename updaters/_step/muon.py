@@ -15,7 +15,7 @@ from .kernels import KernelStepper
 from .table import Row, Rows
 
 # In elements. On a GPU, matrices of one shape share their two passes up to this size, which spares launches.
-_GPU_BUCKET = 2**24
+_BUCKETS = {"cuda": 2**24}
 _MOMENTUM_FIELDS = ("grad", "exp_avg", "exp_avg_scale")
 
 
@@ -34,7 +34,7 @@ class MuonStepper(KernelStepper):
         frees = all(is_torchs_own(each) and not any(step_hooks(each)) for each in self._parameters.optimizers)
         for rows in sorted((rows for rows in batches if not rows.key.empty), key=lambda rows: rows.sizes[0]):
             batch, group = self._batch(rows), self.optimizer.param_groups[rows.key.group]
-            count = 1 if batch.tensors["weight"][0].is_cpu else max(_GPU_BUCKET // rows.sizes[0], 1)
+            count = max(_BUCKETS.get(batch.tensors["weight"][0].device.type, 0) // rows.sizes[0], 1)
             for part in (slice(start, start + count) for start in range(0, len(rows.storages), count)):
                 directions = self._move_momentum(batch, part, divisor, skip)
                 self.moved = True

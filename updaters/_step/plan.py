@@ -15,7 +15,6 @@ from .._weights.storage import Storage
 from .batched import BatchStepper
 from .fused import FUSED_DEVICES, FusedFlagStepper, FusedStepper
 from .kernels import KernelStepper
-from .muon import MuonStepper
 from .stepper import Stepper
 
 _CHOICES = ("fused", "foreach", "differentiable", "amsgrad")
@@ -97,7 +96,11 @@ class Plan:
         self.obstacle = (lookup.reason if fuse == "kernels" else None) or self._why_no_kernels()
         if self.obstacle or self._rule is None:
             return []
-        cls = MuonStepper if isinstance(self._rule, MuonRule) else KernelStepper
+        cls = KernelStepper
+        if isinstance(self._rule, MuonRule):  # It needs private names of torch's, which no other step should depend on.
+            from .muon import MuonStepper
+
+            cls = MuonStepper
         stepper = cls(optimizer, self._rule, self._parameters, averages, lookup.kernels, device)
         if stepper.runs_user_code and not stepper.is_required:
             self.obstacle = "the optimizer has step hooks"

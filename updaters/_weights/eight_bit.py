@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import State, optimizer_params, remove_hooks
-from .._base.tensors import HALF, is_dtensor, local, merged
+from .._base.tensors import HALF, is_dtensor, local, map_tensors, merged
 from .._kernels.job import DTYPES, Job
 from .._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
 from .eight_bit_state import (
@@ -70,7 +72,8 @@ class EightBitStorage(Storage):
             if not has_eight_bits(optimizer):
                 optimizer.register_step_pre_hook(refuse_step)
                 optimizer.register_state_dict_pre_hook(_encode_assigned)
-                optimizer.register_load_state_dict_pre_hook(_refuse_load)
+                optimizer.register_load_state_dict_pre_hook(_before_load)
+                optimizer.register_load_state_dict_post_hook(_after_load, prepend=True)
 
     @classmethod
     def detach(cls, storages: Sequence["EightBitStorage"], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -81,10 +84,9 @@ class EightBitStorage(Storage):
             if state.keys() <= {"step"}:  # It held only the weight's extra digits.
                 optimizer.state.pop(storage.param, None)
         for optimizer in optimizers:
-            for table in ("step_pre", "load_state_dict_pre", "state_dict_pre"):
-                remove_hooks(
-                    getattr(optimizer, f"_optimizer_{table}_hooks", {}), refuse_step, _refuse_load, _encode_assigned
-                )
+            for table in ("step_pre", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post"):
+                hooks = getattr(optimizer, f"_optimizer_{table}_hooks", {})
+                remove_hooks(hooks, refuse_step, _encode_assigned, _before_load, _after_load)
 
     def write(self, value: Tensor) -> None:
         self.param.copy_(value)
@@ -211,10 +213,27 @@ def _replace(state: State, new: State) -> None:
     state.update(new)
 
 
-def _refuse_load(optimizer: Optimizer, state: State) -> None:
-    """torch would cast the codes and scales to the weights' dtype."""
-    if state["state"]:
+@dataclass
+class _Uncast:
+    """Carries an entry through torch's `load_state_dict`, which would cast its tensors to the weights' dtype."""
+
+    entry: State
+
+
+def _before_load(optimizer: Optimizer, state: State) -> State:
+    """Muon's own `load_state_dict` has to work, since programs that keep it beside an 8-bit AdamW call that."""
+    if state["state"] and RULES[type(optimizer)].elementwise:
         raise RuntimeError(
             f"This {type(optimizer).__name__} keeps 8-bit state, which its own load_state_dict() would damage. Call "
             "updater.load_state_dict(), which takes an optimizer's state too."
         )
+    keys, entries = [key for group in state["param_groups"] for key in group["params"]], {}
+    for key, param in zip(keys, optimizer_params([optimizer]), strict=False):  # torch refuses other lengths.
+        if key in state["state"]:
+            saved = map_tensors(partial(Tensor.to, device=param.device, copy=True), state["state"][key])
+            entries[key] = _Uncast(optimizer.state.get(param, {}) | saved)  # A 32-bit entry leaves the extra bits.
+    return {**state, "state": entries}
+
+
+def _after_load(optimizer: Optimizer) -> None:
+    optimizer.state.update({param: each.entry for param, each in optimizer.state.items() if isinstance(each, _Uncast)})
