@@ -125,7 +125,7 @@ class Updater:
     watch_every: int | None = None
     """Every so many windows, `result.metrics()` also has figures for each parameter."""
     state_bits: int = 32
-    """With 8, the moments of SGD, Adam and AdamW take 8 bits each, and so does what stands for a master."""
+    """With 8, the moments of SGD, Adam, AdamW and Muon take 8 bits each, and so does what stands for a master."""
     pipeline_group: "torch.distributed.ProcessGroup | None" = None
     """The other stages of a pipeline, which share the norm and skip together."""
     averages: Sequence[Average] = ()
@@ -217,13 +217,14 @@ class Updater:
         self._replicas = ReplicaCheck(parameters, self._reducer, self._device, warner)
         warn_if_idle(self.scheduler, optimizers)
         self._wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
-        self._stats, self._inspector = RunningStats(module), Inspector(parameters, warner)
+        self._inspector = Inspector(parameters, warner)
         self._monitor, self._deferred = Monitor(parameters, self._ranks, warner), DeferredCalls()
         self._post_step = PostStep(self._monitor, self._reducer, self._device, self.scheduler)
         self._data_writes, self._idle_clip_fn = DataWriteCheck(parameters, warner), False
         self._accumulator = Accumulator(parameters, self._reducer, self._device, warner)
         # Last, because these are the first to change anything of the user's.
         self._reducer.start(parameters, self.ema)
+        self._stats = RunningStats(module)
         parameters.refresh()
         self._accumulator.set_steps(self.accum_steps)
         self._data_writes.remember()

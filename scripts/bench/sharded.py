@@ -4,6 +4,7 @@ import random
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,9 +41,9 @@ class Way:
 class Run:
     def __init__(self, workload: Workload, way: Way, create: Callable[..., Updater] = create_updater) -> None:
         self.workload, self.parameters = workload, list(workload.model.parameters())
-        self.model = (
-            DistributedDataParallel(workload.model, gradient_as_bucket_view=True) if way.wraps else workload.model
-        )
+        # The ranks are seeded alike. DDP's own first broadcast would hold one more copy of the weights.
+        wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True, init_sync=False)
+        self.model = wrap(workload.model) if way.wraps else workload.model
         self.update: Callable[[Tensor], object]
         if way.zero:
             zero = ZeroRedundancyOptimizer(self.parameters, torch.optim.AdamW, lr=LR, fused=True)

@@ -36,6 +36,9 @@ def on_ranks_start():
         model.register_buffer("mask", torch.arange(4) > seed)
         model.register_buffer("codes", torch.full((2, 3), seed, dtype=torch.int16).T)
         model.register_buffer("expanded", torch.ones(1).expand(3))
+        with torch.inference_mode():
+            model.register_buffer("cached", torch.full((2,), seed))
+            model.register_buffer("cached_too", torch.full((2,), seed))
         model[0].requires_grad_(False)
         model(torch.randn(5, 4))
         return model.bfloat16(), nn.Parameter(torch.randn(()))
@@ -47,6 +50,8 @@ def on_ranks_start():
     assert_identical([dict(model.state_dict()), outside], [dict(first.state_dict()), first_outside])
     assert_identical(updater.optimizer.param_groups[0]["params"][-2], first[-1].bias.float())
     assert_identical(dict(ema.module.state_dict()), dict(first.float().state_dict()))
+    updater.apply(model(torch.full((5, 4), torch.nan).bfloat16()).sum())
+    assert_identical(model[1].running_mean, first[1].running_mean.bfloat16())
 
 
 def test_all_ranks_start_from_the_first_ranks_weights_and_buffers(four):
@@ -107,3 +112,14 @@ def on_ranks_buckets():
 
 def test_gradients_are_averaged_a_bucket_at_a_time_in_their_own_dtype(two):
     two(on_ranks_buckets)
+
+
+def on_ranks_odd_buffers():
+    model = net()
+    model.register_buffer("packed", torch.quantize_per_tensor(torch.ones(4) * dist.get_rank(), 0.5, 0, torch.qint8))
+    Updater(model, plain_sgd()(model.parameters()), process_group=dist.group.WORLD)
+    assert model.packed.dequantize()[0] == dist.get_rank()
+
+
+def test_a_quantised_buffer_is_left_as_it_is(two):
+    two(on_ranks_odd_buffers)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.counting import Operators
@@ -76,8 +77,9 @@ def on_ranks_healthy():
         model.to(memory_format=torch.channels_last).seen += 1
         model.w[3].data = torch.ones(3)[1:]
     ignoring = nn.Linear(4, 3)
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ignoring, ["bias"])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ignoring, ["bias", "expert", ".expert"])
     ignoring.bias.requires_grad_(False).fill_(dist.get_rank())
+    ignoring.expert = nn.Parameter(distribute_tensor(torch.arange(2.0), init_device_mesh("cpu", (2,)), [Shard(0)]))
     with no_warnings():
         push(updater, 1.0, None, None, 1.0)
         other = build(ignoring, wraps=True)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from folders import DATA, STORAGES, Net, adamw
 from helpers import Spy, Weights, assert_identical, batches, loss_of, on_cpu, plain_sgd, push, warns_once
 from joined import no_warnings, sharded
-from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, create_updater
+from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWarning, create_updater
 from updaters._ranks.shardable import _PER_TENSOR
 from updaters._weights.owners import Owners
 
@@ -151,7 +151,7 @@ def on_ranks_refusals():
         optimizer.step = partial(optimizer.step)
         return optimizer
 
-    for make in (timm.optim.Lamb, torch.optim.LBFGS, Mine, patched):
+    for make in (timm.optim.Lamb, timm.optim.Adafactor, torch.optim.LBFGS, Mine, patched):
         model = Net(dtype=torch.bfloat16)
         optimizer = make(model.parameters())
         with pytest.raises(ValueError, match="shard_state='force'"):
@@ -470,3 +470,41 @@ def on_ranks_muon_to_fsdp2(folder):
 
 def test_a_sharded_8_bit_muon_goes_on_under_fsdp2(two, tmp_path):
     two(on_ranks_muon_to_fsdp2, tmp_path / "run")
+
+
+def on_ranks_frozen_with_a_gradient(wraps, shard_state):
+    model = Net()
+    start, wrapped = model.up.weight.clone(), DistributedDataParallel(model) if wraps else model
+    group = None if wraps else dist.group.WORLD
+    updater = Updater(wrapped, adamw(model.parameters()), process_group=group, shard_state=shard_state)
+    loss_of(wrapped, DATA[dist.get_rank()]).backward()
+    model.up.weight.requires_grad_(False)
+    model.down.weight.requires_grad_(False)
+    with pytest.warns(UpdaterWarning, match="frozen and yet has a gradient"):
+        updater.apply_gradients()
+    assert_identical(*everyones(on_cpu(dict(model.state_dict()))))
+    assert torch.equal(model.up.weight, start)
+
+
+@pytest.mark.parametrize(("wraps", "shard_state"), [(True, True), (False, True), (False, False)])
+def test_the_gradient_of_a_frozen_tensor_does_not_part_the_ranks(two, wraps, shard_state):
+    two(on_ranks_frozen_with_a_gradient, wraps, shard_state)
+
+
+def on_ranks_thawed_after_a_resume(folder):
+    """Plain SGD has no state, so the frozen layer gets no owner in the load, and every rank reads its average."""
+    train(build(optimizer=plain_sgd())).save(folder / "first")
+    runs = both(optimizer=plain_sgd())
+    for updater in runs:
+        updater.model.up.requires_grad_(False)
+        updater.load(folder / "first")
+        train(updater, 1).model.up.requires_grad_(True)
+        train(updater, 2)
+    runs[0].save(folder / "second")
+    resumed = build(optimizer=plain_sgd(), shard_state=False)
+    resumed.load(folder / "second")
+    assert_identical(outcome(resumed), outcome(runs[1]))
+
+
+def test_an_average_of_a_layer_that_thaws_after_a_resume_is_saved_once(two, tmp_path):
+    two(on_ranks_thawed_after_a_resume, tmp_path)

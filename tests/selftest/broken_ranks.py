@@ -69,7 +69,7 @@ def one_owner(patch):
 
 def no_average(patch):
     only(patch, "bf16-true", "kernels", cases.DDP, cases.GROUP)
-    patch.setattr(group, "all_reduce_mean", lambda tensors, group: None)
+    patch.setattr(group, "all_reduce_mean", lambda tensors, group, device: None)
 
 
 def no_skip(patch):

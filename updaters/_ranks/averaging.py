@@ -48,8 +48,10 @@ def average_gradients(
 
 def refuse_sparse_over_nccl(group: "torch.distributed.ProcessGroup", model: nn.Module, reduced: set[int]) -> None:
     """`reduced` has the `id` of each weight whose gradient is averaged."""
-    sparse = {id(weight) for weight in sparse_weights(model) if weight.requires_grad}
-    if torch.distributed.get_backend(group) == "nccl" and sparse & reduced:
+    sparse = [weight for weight in sparse_weights(model) if weight.requires_grad and id(weight) in reduced]
+    # A group that was made without naming a backend has one for each kind of device.
+    on_gpu = any(weight.is_cuda for weight in sparse) and "cuda:nccl" in torch.distributed.get_backend_config(group)
+    if on_gpu or (sparse and torch.distributed.get_backend(group) == "nccl"):
         raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
 
 

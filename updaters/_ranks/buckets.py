@@ -36,8 +36,8 @@ def buckets(
     yield from filling.values()
 
 
-def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup") -> None:
-    """Average in place. Dividing first keeps a sum of half-precision gradients from overflowing."""
+def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup", device: torch.device) -> None:
+    """Average in place, on `device`. Dividing first keeps a sum of half-precision gradients from overflowing."""
     size = dist.get_world_size(group)
     for bucket in buckets(tensors):
         if bucket[0].is_sparse:
@@ -45,27 +45,38 @@ def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup") -> None:
             dist.all_reduce(mean, group=group)
             bucket[0].copy_(mean)
             continue
-        flat = _flatten_dense_tensors(bucket).resolve_conj().div_(size)
+        flat = _flatten(bucket, device).div_(size)
         dist.all_reduce(flat, group=group)
         _unflatten_into(bucket, flat)
-        del flat  # Before the next bucket is made.
+        _free(flat, bucket)
 
 
 def broadcast(bucket: list[Tensor], source: int, group: "dist.ProcessGroup", device: torch.device) -> None:
     """Give all ranks the values that the group's rank `source` has in these tensors. They travel on `device`."""
     first, sends = bucket[0], dist.get_rank(group) == source
     if sends or (len(bucket) == 1 and first.is_contiguous()):
-        flat = _flatten_dense_tensors(bucket).data.to(device)
+        flat = _flatten(bucket, device)
     else:
         flat = torch.empty(sum(map(Tensor.numel, bucket)), dtype=first.dtype, device=device)
     # Not every backend knows every dtype, but all know bytes.
     dist.broadcast(flat if flat.dtype in DTYPES else flat.view(torch.uint8), group=group, group_src=source)
     if not sends:
-        _unflatten_into(bucket, flat.to(first.device))
+        _unflatten_into(bucket, flat)
+    _free(flat, bucket)
+
+
+def _flatten(bucket: list[Tensor], device: torch.device) -> Tensor:
+    return _flatten_dense_tensors(bucket).resolve_conj().data.to(device)
 
 
 def _unflatten_into(bucket: list[Tensor], flat: Tensor) -> None:
     if flat.data_ptr() == bucket[0].data_ptr():  # One contiguous tensor was not copied to flatten it.
         torch.autograd.graph.increment_version(bucket)
     else:
-        torch._foreach_copy_(bucket, _unflatten_dense_tensors(flat, bucket))
+        torch._foreach_copy_(bucket, _unflatten_dense_tensors(flat.to(bucket[0].device), bucket))
+
+
+def _free(flat: Tensor, bucket: list[Tensor]) -> None:
+    """The backend's thread may hold on to the tensor, whose memory would then stand beside the next bucket's."""
+    if flat.data_ptr() != bucket[0].data_ptr():
+        flat.untyped_storage().resize_(0)

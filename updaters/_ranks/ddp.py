@@ -55,7 +55,7 @@ class DdpReducer(Reducer):
             )
         weights = [weight for wrapper in wrappers for weight in wrapper.parameters()]
         super().__init__(Ranks(mesh_groups(weights, [self.group]), device))
-        self._wrappers = wrappers
+        self._wrappers, self._device = wrappers, device
         self._weights = [
             weight
             for wrapper in wrappers
@@ -75,6 +75,9 @@ class DdpReducer(Reducer):
 
     def covers(self, weight: Tensor) -> bool:
         return id(weight) in self._covered or is_dtensor(weight)
+
+    def is_replicated(self, weight: Tensor) -> bool:
+        return id(weight) in self._covered
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         configs = (wrapper._join_config for wrapper in self._wrappers)
@@ -148,7 +151,8 @@ class DdpReducer(Reducer):
 
     def average(self, parameters: Parameters, widened: bool) -> None:
         storages = parameters.among(self._unreduced())
-        average_gradients(parameters, storages, partial(all_reduce_mean, group=self.group), Tensor.tolist)
+        mean = partial(all_reduce_mean, group=self.group, device=self._device)
+        average_gradients(parameters, storages, mean, Tensor.tolist)
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 

@@ -25,7 +25,7 @@ class GroupReducer(Reducer):
         self.group, self._device = group, device
         refuse_sparse_over_nccl(group, model, set(map(id, model.parameters())))
 
-    @torch.no_grad()
+    @torch.inference_mode()  # Some buffer may have been made in it.
     def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
         """Copy the first rank's weights and buffers, and the EMA that was made from them."""
         if not self.ranks.many:
@@ -56,10 +56,13 @@ class GroupReducer(Reducer):
         return self.ranks.many
 
     def average(self, parameters: Parameters, widened: bool) -> None:
-        mean = partial(all_reduce_mean, group=self.group)
+        parameters.drop_frozen_gradients()
+        mean = partial(all_reduce_mean, group=self.group, device=self._device)
         average_gradients(parameters, parameters.trained, mean, Tensor.tolist, widened)
 
 
 def _can_copy(tensor: Tensor) -> bool:
     plain = tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and not any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if not plain or tensor.is_quantized:
+        return False
+    return not any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

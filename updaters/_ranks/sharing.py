@@ -30,6 +30,7 @@ class Sharing:
             return
         for storage in self._parameters.remote:
             storage.grad = None
+        self._parameters.drop_frozen_gradients()
         if not self._forced and any(any(step_hooks(each)) for each in self._parameters.optimizers):
             self._parameters.warner.once(
                 "sharded hooks",

@@ -40,7 +40,7 @@ class Averages:
         """The tensors of one average that have seen a real update, after `count` of them."""
         by_id, new = self._parameters.by_id, self._new[index] if count == self._new_at else ()
         pairs = ((by_id.get(id(x.param)), value) for x, value in self.values[index].items() if x not in new)
-        return {storage: value for storage, value in pairs if storage and storage.shape == value.shape}
+        return {x: value for x, value in pairs if x and x.shape == value.shape and not x.is_remote}
 
     def prepare(self, count: int) -> None:
         """Start from the weight each average that has seen no update, and follow parameters that have changed."""

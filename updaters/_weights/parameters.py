@@ -216,6 +216,20 @@ class Parameters:
             if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
 
+    def drop_frozen_gradients(self) -> None:
+        """The ranks exchange only what is trained, so a step of any other tensor would make them drift apart."""
+        if len(self.trained) == len(self.storages):
+            return
+        trained = set(self.trained)
+        for storage in self.storages:
+            if storage not in trained and storage.grad is not None:
+                storage.grad = None
+                self.warner.once(
+                    "frozen gradient",
+                    f"{self.name_of(storage.param)} is frozen and yet has a gradient. With process_group or "
+                    "shard_state, such a gradient is dropped. To train it, set its requires_grad on all ranks.",
+                )
+
     def _deal(self, owners: Owners, thawed: Collection[int]) -> None:
         trained = []
         for optimizer in self.optimizers:

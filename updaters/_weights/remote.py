@@ -17,7 +17,7 @@ class RemoteStorage(Storage):
     """
 
     is_remote = True
-    write = Storage.write
+    write = Storage.write  # Also for `RemoteEightBit`, whose extra bits are the owner's to keep.
 
 
 class RemoteEightBit(RemoteStorage, EightBitStorage):
