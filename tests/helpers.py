@@ -212,7 +212,7 @@ def peak_bytes(fn):
         fn()
     events = profile.profiler.kineto_results.events()
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
-    return max(accumulate(size for _, size in changes))
+    return max(accumulate(size for _, size in changes), default=0)
 
 
 class Spy(TorchDispatchMode):

@@ -41,8 +41,7 @@ class Way:
 class Run:
     def __init__(self, workload: Workload, way: Way, create: Callable[..., Updater] = create_updater) -> None:
         self.workload, self.parameters = workload, list(workload.model.parameters())
-        # The ranks are seeded alike. DDP's own first broadcast would hold one more copy of the weights.
-        wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True, init_sync=False)
+        wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True)
         self.model = wrap(workload.model) if way.wraps else workload.model
         self.update: Callable[[Tensor], object]
         if way.zero:

@@ -22,6 +22,7 @@ from helpers import (
     joined,
     loss_of,
     net,
+    peak_bytes,
     plain_sgd,
     push,
     values,
@@ -367,3 +368,12 @@ def on_ranks_inner_module(bits):
 @pytest.mark.parametrize("bits", [32, 8])
 def test_a_wrapper_that_the_updater_was_not_given_still_averages(two, bits):
     two(on_ranks_inner_module, bits)
+
+
+def on_ranks_built_without_memory():
+    model = DistributedDataParallel(nn.Linear(512, 512))
+    assert peak_bytes(partial(Updater, model, torch.optim.AdamW(model.parameters()))) < model.module.weight.nbytes / 10
+
+
+def test_building_the_updater_makes_no_copy_of_ddps_buckets(two):
+    two(on_ranks_built_without_memory)

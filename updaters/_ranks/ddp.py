@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.optimizers import remove_hooks
 from .._base.tensors import is_dtensor
@@ -32,10 +34,19 @@ def _disarm(wrapper: DistributedDataParallel) -> None:
     setattr(wrapper, _ARMED, False)
 
 
+class _WithoutMemory(TorchDispatchMode):
+    """DDP lists its buckets only along with zeros of their size, which would be one more copy of all gradients."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return torch.empty(0, device="meta")
+
+
 def _in_buckets(wrapper: DistributedDataParallel) -> list[Tensor]:
     """The parameters that DDP reduces: those that were not frozen when it wrapped the model."""
     try:
-        return [each for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()]
+        with _WithoutMemory():
+            buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        return [each for bucket in buckets for each in bucket.parameters()]
     except RuntimeError:  # With a sparse gradient DDP tells only how many. To average one twice does no harm.
         trained = [each for each in wrapper._module_parameters if each.requires_grad]
         return trained if len(trained) == wrapper._get_ddp_logging_data()["num_parameter_tensors"] else []
