@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,18 +52,27 @@ def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup", device: t
         _free(flat, bucket)
 
 
-def broadcast(bucket: list[Tensor], source: int, group: "dist.ProcessGroup", device: torch.device) -> None:
-    """Give all ranks the values that the group's rank `source` has in these tensors. They travel on `device`."""
-    first, sends = bucket[0], dist.get_rank(group) == source
-    if sends or (len(bucket) == 1 and first.is_contiguous()):
-        flat = _flatten(bucket, device)
-    else:
-        flat = torch.empty(sum(map(Tensor.numel, bucket)), dtype=first.dtype, device=device)
-    # Not every backend knows every dtype, but all know bytes.
-    dist.broadcast(flat if flat.dtype in DTYPES else flat.view(torch.uint8), group=group, group_src=source)
-    if not sends:
-        _unflatten_into(bucket, flat)
-    _free(flat, bucket)
+def broadcast(sends: Iterable[tuple[int, list[Tensor]]], group: "dist.ProcessGroup", device: torch.device) -> None:
+    """Give all ranks the values that a rank of the group has in a bucket, for each such pair. They travel on `device`.
+
+    A tensor that travels in its own memory overlaps with the next. Of the others, one bucket exists at a time.
+    """
+    rank, running = dist.get_rank(group), list[Any]()
+    for source, bucket in sends:
+        first = bucket[0]
+        if source == rank or (len(bucket) == 1 and first.is_contiguous()):
+            flat = _flatten(bucket, device)
+        else:
+            flat = torch.empty(sum(map(Tensor.numel, bucket)), dtype=first.dtype, device=device)
+        sent = flat if flat.dtype in DTYPES else flat.view(torch.uint8)  # Every backend knows bytes.
+        running.append(dist.broadcast(sent, group=group, group_src=source, async_op=True))
+        if flat.data_ptr() != first.data_ptr():
+            running.pop().wait()
+        if source != rank:
+            _unflatten_into(bucket, flat)
+        _free(flat, bucket)
+    for work in running:
+        work.wait()
 
 
 def _flatten(bucket: list[Tensor], device: torch.device) -> Tensor:

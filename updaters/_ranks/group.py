@@ -46,8 +46,7 @@ class GroupReducer(Reducer):
                 "dtypes or frozen layers than its first rank. Build the model and the EMA alike on each."
             )
         # An expanded buffer cannot be written to. Packed and sparse tensors are taken to come from one file.
-        for bucket in buckets(filter(_can_copy, tensors)):
-            broadcast(bucket, 0, self.group, self._device)
+        broadcast(((0, bucket) for bucket in buckets(filter(_can_copy, tensors))), self.group, self._device)
 
     def will_reduce(self) -> bool:
         return False

@@ -48,8 +48,7 @@ class Sharing:
             for storage in storages:
                 shares[owners.of(storage.param)].append(storage.param)
             self._route = storages, [(rank, each) for rank in range(owners.count) for each in buckets(shares[rank])]
-        for owner, bucket in self._route[1]:
-            broadcast(bucket, owner, self._group, self._device)
+        broadcast(self._route[1], self._group, self._device)
 
     def fetch(self, storage: Storage, read: Callable[[], Any]) -> Any:
         """What `read()` gives on the tensor's owner: a tensor, or nested values."""
@@ -75,8 +74,7 @@ class Sharing:
         message = [map_tensors(describe, value)]
         dist.broadcast_object_list(message, group=self._group, group_src=owner, device=self._device)
         value = map_tensors(make_room, message[0]) if storage.is_remote else value
-        for bucket in buckets(tensors):
-            broadcast(bucket, owner, self._group, self._device)
+        broadcast(((owner, bucket) for bucket in buckets(tensors)), self._group, self._device)
         return value
 
     def gather_state(self) -> None:
