@@ -116,10 +116,20 @@ def join_ranks(device: torch.device) -> torch.device:
     return device
 
 
+def read_text(path: str) -> Tensor:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig").encode()
+    except (OSError, UnicodeDecodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path} ({error}). Pass a text file, saved as UTF-8.") from error
+    if len(text) < (least := 10 * (CONTEXT + 1)):
+        raise argparse.ArgumentTypeError(f"{path} is too short. Pass a text of {least} bytes or more.")
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Pretrain a small GPT on the bytes of a file, on any number of ranks.")
     add = parser.add_argument
-    add("text", type=Path, help="its last tenth is held out")
+    add("text", type=read_text, help="a UTF-8 file, whose last tenth is held out")
     add("--checkpoint", type=Path, default=Config.checkpoint, help="the folder to resume from and to save to")
     add("--steps", type=int, default=Config.steps, help="the length of the schedule")
     add("--stop-at", type=int, help="save and stop after this step, and not the last")
@@ -137,16 +147,13 @@ def parse_args() -> argparse.Namespace:
         parser.error("--accum-steps must be 1 or more.")
     if args.batch_size < (least := RANKS * args.accum_steps):
         parser.error(f"--batch-size must be {least} or more, so that each micro-batch of each rank has a row.")
-    if not args.text.is_file() or args.text.stat().st_size < 10 * (CONTEXT + 1):
-        parser.error(f"{args.text} is not a file of {10 * (CONTEXT + 1)} bytes or more. Pass the text to train on.")
     return args
 
 
 def main() -> None:
     args = parse_args()
     config = Config(args.checkpoint, args.steps, args.batch_size, args.accum_steps, args.state_bits, args.seed)
-    text = torch.frombuffer(bytearray(args.text.read_bytes()), dtype=torch.uint8)
-    training, held_out = text.tensor_split([len(text) * 9 // 10])
+    training, held_out = args.text.tensor_split([len(args.text) * 9 // 10])
 
     device = resolve_device(args.device)
     if RANKS > 1:

@@ -100,8 +100,8 @@ def test_each_step_and_seed_has_its_own_batch():
 @pytest.mark.parametrize(
     ("size", "flags", "message"),
     [
-        (None, [], "not a file of 650 bytes"),
-        (649, [], "not a file of 650 bytes"),
+        (None, [], "No such file"),
+        (649, [], "a text of 650 bytes or more"),
         (650, ["--steps", 0], "--steps must be 1 or more"),
         (650, ["--stop-at", 301], "--stop-at between 1 and --steps"),
         (650, ["--accum-steps", 0], "--accum-steps must be 1 or more"),
@@ -121,3 +121,13 @@ def test_the_shortest_text_is_enough(tmp_path, monkeypatch, capsys):
     flags = "--checkpoint", tmp_path / "new" / "run", "--steps", 2, "--batch-size", 1
     (line,) = run_main(pretrain_gpt, monkeypatch, capsys, tmp_path / "text", *flags)
     assert float(line.split()[-1]) < 4
+
+
+def test_a_file_from_windows_gives_the_same_bytes_or_names_its_encoding(tmp_path, monkeypatch, capsys):
+    text, file = "Un café.\n" * 100, tmp_path / "text"
+    file.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert pretrain_gpt.read_text(file).tolist() == list(text.encode())
+    file.write_text(text, encoding="utf-16")
+    with pytest.raises(SystemExit):
+        run_main(pretrain_gpt, monkeypatch, capsys, file)
+    assert "saved as UTF-8" in capsys.readouterr().err
