@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from nanogpt import GPT
-from updaters import StepResult, create_updater, resolve_device
+from updaters import StepResult, Updater, create_updater, resolve_device
 
 CONTEXT, WIDTH = 64, 128
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these.
@@ -78,11 +78,8 @@ def train(model: GPT, text: Tensor, config: Config, stop_at: int) -> None:
         shard_state=True,  # Each tensor has one owner, which keeps its state and takes its step.
         state_bits=config.state_bits,
     )
-    try:
-        done = updater.load(config.checkpoint)["step"]  # Any number of ranks may have saved it.
-        say(f"resuming {config.checkpoint} after step {done}")
-    except FileNotFoundError:
-        done = 0
+    run = {"text": int(text.sum()), "steps": config.steps, "batch size": config.batch_size, "seed": config.seed}
+    done = resume(updater, config.checkpoint, run)
 
     for step in range(done + 1, stop_at + 1):
         mine = global_batch(text, step, config)[RANK::RANKS]
@@ -93,7 +90,19 @@ def train(model: GPT, text: Tensor, config: Config, stop_at: int) -> None:
             updater.after_step(log, step, result)  # It runs once the values have reached the host.
         if step % config.save_every == 0 or step == stop_at:
             updater.flush()
-            updater.save(config.checkpoint, extra={"step": step})
+            updater.save(config.checkpoint, extra={"step": step, "run": run})
+
+
+def resume(updater: Updater, folder: Path, run: dict[str, int]) -> int:
+    """Returns the number of steps that are done."""
+    try:
+        extra = updater.load(folder)  # Any number of ranks may have saved it.
+    except FileNotFoundError:
+        return 0
+    if other := next((name for name in run if run[name] != extra["run"][name]), None):
+        raise SystemExit(f"{folder} holds a run that differs in its {other}. Keep that, or pass a new --checkpoint.")
+    say(f"resuming {folder} after step {extra['step']}")
+    return extra["step"]
 
 
 def log(step: int, result: StepResult) -> None:
@@ -130,7 +139,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Pretrain a small GPT on the bytes of a file, on any number of ranks.")
     add = parser.add_argument
     add("text", type=read_text, help="a UTF-8 file, whose last tenth is held out")
-    add("--checkpoint", type=Path, default=Config.checkpoint, help="the folder to resume from and to save to")
+    add("--checkpoint", type=Path, default=Config.checkpoint, help="resumed if it exists (default: %(default)s)")
     add("--steps", type=int, default=Config.steps, help="the length of the schedule")
     add("--stop-at", type=int, help="save and stop after this step, and not the last")
     add("--batch-size", type=int, default=Config.batch_size, help="rows in one update, on all ranks together")

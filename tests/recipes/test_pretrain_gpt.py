@@ -87,6 +87,13 @@ def test_two_ranks_and_then_three_equal_the_plain_loop_on_the_joined_batch(tmp_p
     assert float(held_out.split()[-1]) < 4  # A guess among 256 bytes scores 5.5.
 
 
+def test_another_runs_checkpoint_is_not_resumed(tmp_path):
+    pretrain_gpt.train(gpt(), TEXT, Config(tmp_path, steps=2, batch_size=1), 1)
+    for text, changes, name in ((TEXT[1:], {}, "text"), (TEXT, {"seed": 1}, "seed"), (TEXT, {"steps": 3}, "steps")):
+        with pytest.raises(SystemExit, match=f"differs in its {name}"):
+            pretrain_gpt.train(gpt(), text, Config(tmp_path, **{"steps": 2, "batch_size": 1} | changes), 2)
+
+
 def test_the_rate_rises_holds_and_falls():
     factors = [pretrain_gpt.lr_factor(update, 100) for update in (0, 4, 9, 50, 75, 99)]
     assert factors == pytest.approx([0.1, 0.5, 1, 1, 0.5, 0.02])

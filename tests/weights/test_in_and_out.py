@@ -152,6 +152,14 @@ def test_without_strict_the_keys_that_one_side_lacks_are_returned():
     assert list(map(values, updater.model.w)) == [[0.0], [2.0]]
 
 
+def test_strict_false_is_offered_only_if_it_would_import_something():
+    updater = EAGER.build(Weights([0.0], [0.0]))
+    for key, offered in (("w.0", True), ("module.w.0", False)):
+        with pytest.raises(ValueError, match="unwrapped") as caught:
+            updater.import_weights({key: torch.ones(1)})
+        assert ("strict=False" in str(caught.value)) == offered
+
+
 def test_packed_weights_are_never_cast():
     layer = (
         pytest.importorskip("bitsandbytes.nn").Linear4bit(64, 64, bias=False, quant_storage=torch.bfloat16).to("cpu")

@@ -80,7 +80,8 @@ def find_owners(
             raise ValueError(
                 f"With shard_state, each rank's optimizer sees only some of the gradients. {name} is not known to step "
                 "each tensor on its own, or its step is patched, and one that looks across tensors, such as LAMB, "
-                "Prodigy or L-BFGS, would be wrong. If yours does not, pass shard_state='force'."
+                "Prodigy or L-BFGS, would be wrong. For those, leave shard_state out. If yours steps each tensor on "
+                "its own, pass shard_state='force'."
             )
     return Owners(dist.get_rank(reducer.group), reducer.ranks.count, reducer.is_replicated)
 

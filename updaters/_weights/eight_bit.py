@@ -58,7 +58,7 @@ class EightBitStorage(Storage):
     def check(cls, optimizers: Sequence[Optimizer], served: Sequence[Optimizer], masters: bool, exposed: bool) -> None:
         known, everything = served or list(filter(rule_of, optimizers)), optimizer_params(optimizers)
         if not known:
-            names = " and ".join(type(each).__name__ for each in optimizers)
+            names = " and ".join(f"{type(each).__name__} from {type(each).__module__}" for each in optimizers)
             raise ValueError(_say(f"needs {KNOWN_OPTIMIZERS}, with no subclass or patch, and the optimizer is {names}"))
         if len(set(map(id, everything))) < len(everything):
             raise ValueError(_say("cannot step one parameter twice, and the optimizers list one twice"))

@@ -129,7 +129,7 @@ class Import:
         if strict and faults:
             raise ValueError(
                 f"state {', and '.join(faults)}, so nothing was imported. Use the keys of the unwrapped model's "
-                "state_dict(), or pass strict=False."
+                f"state_dict(){', or pass strict=False' if self._keys else ''}."
             )
 
     def commit(self) -> None:
