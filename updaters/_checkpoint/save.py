@@ -17,7 +17,7 @@ def save(parts: Parts, several: bool) -> State:
     optimizers = [optimizer.state_dict() for optimizer in parameters.optimizers]
     sharded = parameters.sharded
     own: State = {
-        **parameters.format,
+        "version": 1,
         **save_counts(parts),
         "parameters": [[str(x.optimizer_param.dtype), list(x.optimizer_param.shape)] for x in storages],
         "state_counts": list(map(count_states, optimizers)),
@@ -27,6 +27,7 @@ def save(parts: Parts, several: bool) -> State:
         "running_stats": parts.stats.state_dict(),
         "ema": None if parts.ema is None else dict(parts.ema.state_dict()),
     }
+    own.update(parameters.format)
     if parts.averages:
         own.update(version=3, averages=_save_averages(parts))
     own.update(save_helpers(parts))
