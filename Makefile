@@ -28,8 +28,10 @@ test-current: .venv/has-train .venv/has-dev .venv/has-bench .venv/has-lm .venv/h
 	$(BIN)/python $(PYTEST)
 
 ifeq ($(HAS_XLA),True)
+# The oldest torch runs the library's tests. Those of the scripts, the recipes and the packaging run once, above, and
+# so do those that break the library to see the self-test fail.
 test-xla: .venv-xla/has-all
-	$(XLA)/python $(PYTEST)
+	$(XLA)/python $(PYTEST) $(addprefix --ignore=tests/,examples recipes test_install.py) -k "not fails_it"
 	$(XLA)/python $(PYTEST) --xla
 else
 test-xla:
