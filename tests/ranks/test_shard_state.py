@@ -126,6 +126,8 @@ def test_each_known_optimizer_gives_the_same_bits_and_resumes(three, tmp_path):
 
 
 def on_ranks_sparse(folder):
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # Any compilation wraps SparseAdam's step.
+
     def run(shard_state):
         torch.manual_seed(0)
         model = nn.ModuleList(nn.Embedding(6, 2, sparse=True) for _ in range(2))

@@ -23,15 +23,15 @@ def optimizer_params(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
     """Whether the class and its `step` come from torch.optim."""
-    return type(optimizer).__module__.startswith("torch.optim") and has_own_step(optimizer, "torch.optim.")
+    return type(optimizer).__module__.startswith("torch.optim") and has_own_step(optimizer)
 
 
-def has_own_step(optimizer: Optimizer, package: str) -> bool:
-    """Whether `step` and all its wrappers come from this package, or from torch."""
+def has_own_step(optimizer: Optimizer, *packages: str) -> bool:
+    """Whether `step` and all its wrappers come from these packages, or from torch.optim."""
     step = vars(optimizer).get("step", type(optimizer).step)
     while step is not None:  # torch and its schedulers wrap it too. `wraps` copies all but a function's globals.
         module = getattr(step, "__globals__", {}).get("__name__", "")
-        if not module.startswith((package, "torch.optim.", "torch.utils._contextlib")):
+        if not module.startswith((*packages, "torch.optim.", "torch.utils._contextlib")):
             return False
         step = getattr(step, "__wrapped__", None)
     return True

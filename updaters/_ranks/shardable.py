@@ -90,4 +90,5 @@ def _steps_each_tensor_alone(optimizer: Optimizer) -> bool:
     library = type(optimizer).__module__.partition(".")[0]
     if any(group.get("relative_step") for group in optimizer.param_groups):  # Each tensor's step sets its group's rate.
         return False
-    return type(optimizer).__name__ in _PER_TENSOR.get(library, ()) and has_own_step(optimizer, f"{library}.optim.")
+    known = type(optimizer).__name__ in _PER_TENSOR.get(library, ())
+    return known and has_own_step(optimizer, f"{library}.optim.", "torch._dynamo.")  # torch.compile wraps some steps.
