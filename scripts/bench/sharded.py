@@ -4,7 +4,6 @@ import random
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -41,8 +40,9 @@ class Way:
 class Run:
     def __init__(self, workload: Workload, way: Way, create: Callable[..., Updater] = create_updater) -> None:
         self.workload, self.parameters = workload, list(workload.model.parameters())
-        wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True)
-        self.model = wrap(workload.model) if way.wraps else workload.model
+        self.model = (
+            DistributedDataParallel(workload.model, gradient_as_bucket_view=True) if way.wraps else workload.model
+        )
         self.update: Callable[[Tensor], object]
         if way.zero:
             zero = ZeroRedundancyOptimizer(self.parameters, torch.optim.AdamW, lr=LR, fused=True)
