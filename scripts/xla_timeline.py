@@ -17,9 +17,9 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor, nn
+from updaters._xla.undoing import UndoingStepper
 
 from updaters import UpdaterXla
-from updaters._xla.undoing import UndoingStepper
 from updaters.devices import import_xla
 
 COLOURS = {

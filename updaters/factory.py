@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._base.checks import check_number
-from ._options.fields import check_scaler_kwargs, likely_field
-from ._options.precision import Precision, resolve_precision, uses_float16
+from ._run.fields import check_scaler_kwargs, likely_field
+from ._run.precision import Precision, resolve_precision, uses_float16
 from ._weights.model import Model, check_pair, compute_devices
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import parse_device, resolve_device

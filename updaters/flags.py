@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ._base.checks import brief, check_choice
 from ._base.warnings import warn
 from ._gradients.clipping import MODES
-from ._options.precision import parse_precision
+from ._run.precision import parse_precision
 from ._weights.model import Model
 from .factory import create_updater
 from .updater import Updater

@@ -1,12 +1,18 @@
-"""The hooks that an updater leaves on a model. A pickled model names them, so this module never moves."""
+"""The hooks that pickled models name. This module never moves."""
 
 import sys
 from types import ModuleType
 
 from ._ranks.ddp import note_forward
-from ._weights.load_hooks import merge_load, share_versions
 
-merge_load.__module__ = share_versions.__module__ = note_forward.__module__ = __name__
+note_forward.__module__ = __name__
+
+
+def merge_load(*_: object) -> None:
+    """Versions 0.1 to 0.3 left this on a model with master weights. It has nothing left to do."""
+
+
+share_versions = merge_load
 
 # Where the pickles of versions 0.1 and 0.2 look for them. Those of 0.2 find `note_forward` where it is defined.
 _RELEASED: dict[str, dict[str, object]] = {

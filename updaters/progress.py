@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
-from typing import ClassVar
 
 KEPT_INCIDENTS = 20
 
@@ -28,7 +27,7 @@ class Incident:
     """Counting from 0 on this rank: the first call whose loss was not finite, or else the window's last."""
     parameter: str | None
     """For "gradient", the affected parameter nearest the loss."""
-    transform: ClassVar[str | None] = None  # Set on the instance. It is no field, because programs unpack those.
+    transform: str | None = None
     """For "veto", the name of the first transform that vetoed on this rank."""
 
 

@@ -1,8 +1,8 @@
 """What `apply` returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,12 +22,8 @@ class Details(NamedTuple):
     """A row for each of `_PER_PARAMETER`, and a column for each of `names`."""
 
 
-class _WithDetails:
-    __slots__ = ("_details",)  # Neither a field nor in `vars()`, since programs unpack both.
-
-
 @dataclass(frozen=True, eq=False)
-class StepResult(_WithDetails):
+class StepResult:
     """Detached 0-dim tensors that stay on the device until they are read. Later calls never change them."""
 
     accumulated: bool
@@ -48,32 +44,23 @@ class StepResult(_WithDetails):
     nonfinite: Tensor | None = None
     """Whether inf or NaN was the reason. None while accumulating."""
 
+    _details = Details()
+
     def metrics(self) -> dict[str, float]:
         """One flat dict for a logger. It reads the tensors, so call it inside `after_step`."""
-        details = _details_of(self)
-        scalars = {**vars(self), "accumulated": None, "lr": details.lr}
+        lr, names, figures = self._details
+        scalars = {field.name: getattr(self, field.name) for field in fields(self)[1:]} | {"lr": lr}
         metrics = {name: float(read(value)) for name, value in scalars.items() if value is not None}
-        if details.figures is not None:
-            for kind, row in zip(_PER_PARAMETER, details.figures.cpu().tolist(), strict=True):
-                pairs = zip(details.names, row, strict=True)
+        if figures is not None:
+            for kind, row in zip(_PER_PARAMETER, figures.cpu().tolist(), strict=True):
+                pairs = zip(names, row, strict=True)
                 metrics.update({f"{kind}/{name}": value for name, value in pairs if name is not None})
         return metrics
 
+    def _with(self, details: Details) -> "StepResult":
+        vars(self)["_details"] = details
+        return self
+
     def _map_tensors(self, fn: Callable[[Tensor], object]) -> "StepResult":
-        return with_details(type(self)(**map_tensors(fn, vars(self))), map_tensors(fn, _details_of(self)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_details": tuple(_details_of(self))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        with_details(self, Details(*state.pop("_details", ())))
-        vars(self).update(state)
-
-
-def with_details(result: StepResult, details: Details) -> StepResult:
-    object.__setattr__(result, "_details", details)
-    return result
-
-
-def _details_of(result: StepResult) -> Details:
-    return getattr(result, "_details", Details())
+        values = map_tensors(fn, [getattr(self, field.name) for field in fields(self)])
+        return type(self)(*values)._with(map_tensors(fn, self._details))

@@ -47,7 +47,7 @@ class SkipSpikes:
         usable = finite(excess)  # A norm of 0, inf or NaN says nothing about the usual size.
         # In the warm-up, a norm that is very far from the others is left out, and takes one off the count.
         # If the first norm was the odd one, the count so returns to 0, and the mean starts anew.
-        far = excess.abs() - limit * max(self.warmup, 2) / 2 > 0  # XLA would compare with a float in float64.
+        far = excess.abs() - limit * max(self.warmup, 2) / 2 > 0  # A compiler would compare with a float in float64.
         outlier = usable & watching & (count > 0) & far
         usable = usable ^ outlier
         mean = torch.where(usable, mean + bounded / (count + 1).clamp(max=self.memory), mean)
@@ -58,10 +58,9 @@ class SkipSpikes:
         return spike
 
     def state_dict(self) -> dict[str, float]:
-        """The spikes in a row are the count's sixteenths, since a sharded load fails on a key that its files lack."""
-        mean, count, streak = map(read, self._state)
-        return {"log_mean": mean, "count": count + streak / 16}
+        return dict(zip(("log_mean", "count", "streak"), map(read, self._state), strict=True))
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        mean, (count, fraction) = float(state["log_mean"]), divmod(float(state["count"]), 1)
-        self._state = mean, count, fraction * 16
+        """Formats 1 to 3 have the streak as the count's sixteenths."""
+        count, sixteenths = divmod(float(state["count"]), 1)
+        self._state = float(state["log_mean"]), count, float(state.get("streak", sixteenths * 16))

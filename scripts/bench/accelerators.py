@@ -13,7 +13,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
 from updaters import Average, UpdaterCudaWithScaler, create_updater
-from updaters.devices import import_xla
+from updaters._devices.xla_runtime import import_xla
 
 from .contenders import CLIP, adamw, recipe
 from .counting import Operators

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from updaters._health.inspection import Inspector
+from updaters._health.checks import Checks
 from updaters._health.monitor import Monitor
 from updaters._kernels import native
 
@@ -41,7 +41,7 @@ def milliseconds(workload: Workload, make: Maker, rounds: int) -> dict[str, floa
 
 def health_share(workload: Workload, rounds: int) -> float:
     """The report and the warnings cannot be turned off, so their cost is taken by a clock on their code."""
-    return _share_in([(Inspector, "inspect"), (Monitor, "record")], workload, ours, rounds)
+    return _share_in([(Checks, "before_step"), (Monitor, "record")], workload, ours, rounds)
 
 
 def kernel_share(workload: Workload, make: Maker, rounds: int) -> float:

@@ -131,7 +131,7 @@ def traffic(setup: resident.Setup, way: Way) -> tuple[int, float]:
 def replica_check(build: Callable[[], Workload], way: Way, rounds: int) -> tuple[float, float]:
     """The median seconds of a check, and of the update phase."""
     run, checks, updates = Run(build(), way).train(2), [], []
-    device, check = run.parameters[0].device, run.updater._replicas
+    device, check = run.parameters[0].device, run.updater._run.checks.replicas
     with backward_clock(device) as backwards:
         for _ in range(rounds):
             loss, begin = run.loss(), now(device)

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from updaters import resolve_device
-from updaters.devices import best_type, cut_xla_graph, import_xla
+from updaters._devices.xla_runtime import cut_xla_graph, import_xla
+from updaters.devices import best_type
 
 from .errors import blame
 

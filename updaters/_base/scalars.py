@@ -5,41 +5,30 @@ host reads them anyway, and goes on with Python numbers, which are a hundred tim
 """
 
 import ctypes
-from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
+
+from .._devices.traits import traits
 
 Scalar = float | Tensor
 Flag = bool | Tensor
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
-SCALAR_MAKERS: dict[str, Callable[[float, torch.device, torch.dtype], Tensor]] = {}
-"""By device type, for devices that need their own way to turn a number into a tensor."""
-
 
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype for bookkeeping. MPS has no float64, and a TPU only emulates it."""
-    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+    return traits(device).wide_dtype
 
 
 def as_tensor(value: Scalar, device: torch.device, dtype: torch.dtype, copy: bool = False) -> Tensor:
-    """A number is filled in on the device, because a copy from the host would wait."""
+    """To make one of a number, the host does not wait."""
     if isinstance(value, Tensor):
         value = value if value.device == device else value.to(device)
         return value.to(dtype) if value.dtype is not dtype else value.clone() if copy else value
-    if make := _maker(device):
-        return make(value, device, dtype)
     if dtype is torch.float32 and abs(value) > FLOAT32_MAX:
         value = ctypes.c_float(value).value  # torch refuses a number that would round to inf.
-    return torch.scalar_tensor(value, dtype=dtype, device=device)
-
-
-@cache
-def _maker(device: torch.device) -> Callable[[float, torch.device, torch.dtype], Tensor] | None:
-    return SCALAR_MAKERS.get(device.type)
+    return traits(device).make_scalar(value, device, dtype)
 
 
 def read(value: Scalar) -> float:
@@ -61,7 +50,7 @@ def nonfinite(value: Scalar) -> Flag:
 
 
 def reaches(value: Tensor, limit: float) -> Tensor:
-    """`value >= limit`. Comparing a float32 with a Python number would bring float64 into an XLA graph."""
+    """`value >= limit`. To compare a float32 with a Python number would bring float64 into a compiled graph."""
     return value >= limit if value.dtype is torch.float64 else value - limit >= 0
 
 

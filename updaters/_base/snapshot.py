@@ -91,24 +91,6 @@ class Snapshot:
         return partial(_run, actions)
 
 
-class TraceSnapshot(Snapshot):
-    """A snapshot that takes writes out of an XLA graph before its launch, and leaves the graph as it was.
-
-    An XLA tensor wraps an inner one, which most writes replace. Only the first inner tensor may have its memory reused,
-    so with the values alone restored, the graph would be another and be compiled again.
-    """
-
-    def __init__(self, root: Any) -> None:
-        super().__init__(root)
-        wrappers = [tensor for tensor, _ in self._tensors if torch._is_functional_tensor(tensor)]
-        self._inner = [(tensor, torch._from_functional_tensor(tensor)) for tensor in wrappers]
-
-    def restore(self) -> None:
-        for tensor, inner in self._inner:
-            torch._functionalize_replace(tensor, inner)
-        super().restore()
-
-
 def _is_frozen(tensor: Tensor) -> bool:
     return not tensor.requires_grad and tensor.grad is None
 

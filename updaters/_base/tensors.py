@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
+from .._devices.traits import traits
 from .scalars import wide_dtype
 
 if TYPE_CHECKING:
@@ -34,6 +35,16 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, in the same memory. Any other tensor is returned as it is."""
     return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def shard_of(whole: Tensor, like: "DTensor") -> Tensor:
+    """The part of `whole` that this rank has of `like`, as a view."""
+    (chunk,) = like.__create_chunk_list__()
+    return box(whole, chunk.offsets, chunk.sizes)
+
+
+def box(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]
 
 
 def shard_count(tensor: Tensor) -> int:
@@ -75,7 +86,7 @@ def safe_norm(tensor: Tensor, order: float) -> Tensor:
     size = size.float() if size.dtype in HALF else size
     peak = size.max()
     relative = size / torch.where(peak > 0, peak, 1.0)
-    # NaN and inf come through this sum. They do not come through `max` on XLA.
+    # NaN and inf come through this sum. On some devices they do not come through `max`.
     total = relative.sum() if order == math.inf else relative.pow(order).sum()
     dtype = torch.promote_types(size.dtype, wide_dtype(size.device))
     norm = peak.to(dtype) if order == math.inf else peak.to(dtype) * total.to(dtype).pow(1 / order)
@@ -89,9 +100,19 @@ def copy_like(source: Tensor, like: Tensor, dtype: torch.dtype | None = None) ->
     return torch.empty_like(like, dtype=dtype).copy_(source)
 
 
-def merged(half: Tensor, master: Tensor) -> Tensor:
+def copy_for(value: Tensor, param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in the parameter's layout, which the kernels need. A subclass with its own operators has no such one."""
+    if type(local(param)).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return copy_like(value, param, dtype)
+    return value.to(param.device, dtype or param.dtype, copy=True)
+
+
+def merged(half: Tensor, master: Tensor, out: Tensor | None = None) -> Tensor:
     """The master where it still rounds to the half weight. Elsewhere someone wrote to the weight, and that counts."""
-    return torch.where(master.to(half.dtype) == half, master, half.float())
+    rounded, weight = master.to(half.dtype), half
+    if traits(half.device).records_graph:  # A compiler may skip a rounding unless its bits are looked at.
+        rounded, weight = rounded.view(torch.int16), half.view(torch.int16)
+    return torch.where(rounded == weight, master, half.float(), out=out)
 
 
 def for_each(operator: Callable[..., object], targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

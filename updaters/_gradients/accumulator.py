@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from .._base.contexts import phase
+from .._base.optimizers import State
+from .._base.parts import ByName, Commit, Load
+from .._base.saved import check_like, read_all
 from .._base.scalars import Scalar, as_tensor, at_least, is_one, nonfinite, over, where
-from .._base.tensors import is_dtensor
+from .._base.tensors import copy_for, is_dtensor
 from .._base.warnings import Warner
+from .._devices.traits import traits
 from .._ranks.reducer import Reducer
 from .._rules import rule_of
 from .._weights.parameters import Parameters
@@ -103,12 +107,9 @@ class Accumulator:
             self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
         # Half gradients need a float32 sum only where there are several.
         widens = bool(halves) and bool(window.count or not ends or options.get("create_graph"))
-        reads_half, self._widened = self._reads_half_grads(backend), widens
-        if reads_half and not widens:
-            for storage in halves:
-                storage.spare = None
-        on_arrival = widens and reads_half and self._owns_gradients()
-        share = window.share(weight)
+        self._widened = widens
+        on_arrival = widens and self._reads_half_grads(backend) and self._owns_gradients()
+        factor = window.relative_weight(weight)
         before = gradient_versions(self.parameters.grad_owners)
         self._warn_if_gradients_came_or_went(len(before))
         try:
@@ -118,7 +119,7 @@ class Accumulator:
                 _NOTHING if self.hook_check.done else self.hook_check.around_backward(),
                 widening_on_arrival(halves, backend.bucket) if on_arrival else _NOTHING,
             ):
-                window.backward(loss, share, options)
+                window.backward(loss, factor, options)
         except BaseException:
             if self.reducer.ranks.many or before != gradient_versions(self.parameters.grad_owners):
                 self._failed = True
@@ -129,7 +130,7 @@ class Accumulator:
         if widens:
             with phase("masters"):
                 widen_gradients(halves, backend.bucket)
-        self._count(loss, share)
+        self._count(loss, factor)
         self._step_markers, self._grad_count = None, 0
         if not ends:
             owners, grads = separate_gradients(self.parameters.storages)
@@ -173,9 +174,9 @@ class Accumulator:
         window, ranks, backend = self.window, self.reducer.ranks, grads.backend
         with phase("norm"):
             norm = grads.local_norm(order) if measured else 0.0
-            norm, (shares, losses), (culprit,) = ranks.pool(norm, order, window.totals(norm), [self._culprit(grads)])
-            loss, divisor, empty = window.close(shares, losses, pool_loss)
-            parts = losses, shares if window.mean else 1.0, self._has_loss
+            norm, (weights, losses), (culprit,) = ranks.pool(norm, order, window.totals(norm), [self._culprit(grads)])
+            loss, divisor, empty = window.close(weights, losses, pool_loss)
+            parts = losses, weights if window.mean else 1.0, self._has_loss
             norm, losses = ranks.join_stages(over(norm, divisor), order, losses)
             if self.in_graph:
                 grads.multiply_in_graph(1 / divisor)
@@ -188,16 +189,6 @@ class Accumulator:
             update.set_norm(norm)
             update.first_norm = update.norm
         return update
-
-    def keep_sums(self, backend: Backend) -> None:
-        """Let the next window reuse this one's float32 sums, which no code of the user's has seen.
-
-        That spares glibc new pages. A GPU's allocator reuses memory anyway, and has none to spare in the forward pass.
-        """
-        if not backend.has_launches and (self.window.count > 1 or not self._reads_half_grads(backend)):
-            for storage in self.parameters.halves:
-                grad = storage.grad_owner.grad
-                storage.spare = grad if type(grad) is Tensor and not grad.is_sparse else None
 
     def reset(self, window: Window | None = None) -> None:
         """Drop the gradients and the window. A load brings a `window` of its own."""
@@ -217,6 +208,32 @@ class Accumulator:
         finally:
             self.set_steps(steps)
 
+    def state(self) -> State | None:
+        """The open window. On several ranks there is none to save, since each rank has another."""
+        if not self.window.count or self.reducer.ranks.many:
+            return None
+        grads = ByName({x.name: x.grad.detach() for x in self.parameters.storages if x.grad is not None})
+        return {**self.window.state_dict(), "gradients": grads}
+
+    def check(self, saved: State | None, load: Load) -> Commit:
+        window, grads = Window(self._device), {}
+        if saved is not None:
+            if self.reducer.ranks.many:
+                raise ValueError("it has an open window, which differs between ranks; call flush() before saving")
+            window.load_state_dict(numbers := read_all({**saved, "gradients": None}))
+            for key in ("scale", "peak", "weights"):  # Its losses and gradients may hold inf by design.
+                load.inspect(f"{key} of the open window", numbers[key], never_negative=True)
+            grads = self.parameters.matched(saved.get("gradients", {}), load)
+        for storage, grad in grads.items():
+            check_like(f"the gradient of {storage.name}", grad, storage.param, may_be_sparse=True)
+
+        def commit() -> None:
+            self.reset(window)
+            for storage, grad in grads.items():
+                storage.grad = copy_for(grad.read(storage.param), storage.stepped, storage.gradient_dtype)
+
+        return commit
+
     def _prepare_reducer(self) -> None:
         self.reducer.prepare(self.ends_window(), bool(self.parameters.halves))
 
@@ -226,11 +243,11 @@ class Accumulator:
 
     def _owns_gradients(self) -> bool:
         """Whether no hook on the backward pass, such as DDP's or Horovod's, will look for a gradient in `.grad`."""
-        shared = self.reducer.will_reduce() or self.reducer.ranks.has_unseen_ranks()
-        return not shared and any(map(rule_of, self.parameters.optimizers))
+        reduced = self.reducer.will_reduce() or self.reducer.ranks.has_unseen_ranks()
+        return not reduced and any(map(rule_of, self.parameters.optimizers))
 
-    def _count(self, loss: Tensor, share: Scalar) -> None:
-        self.window.add(loss, share, self.call)
+    def _count(self, loss: Tensor, weight: Scalar) -> None:
+        self.window.add(loss, weight, self.call)
         self.reducer.after_backward(bool(self.parameters.halves))
 
     def _rescale_for(self, weight: Scalar, backend: Backend, agree: bool) -> None:
@@ -248,19 +265,17 @@ class Accumulator:
         """Of the tensors that are not finite on this rank, the last position in the model. Only shards need this."""
         last: Scalar = -1
         if self.reducer.ranks.many and any(is_dtensor(storage.param) for storage in grads.storages):
-            self.parameters.name_storages()
+            self.parameters.name_storages(again=False)
             for storages, norms in grads.norms:
-                # On ROCm a copy from memory that is not pinned waits for the device.
-                positions = torch.tensor([each.position for each in storages], device="cpu", pin_memory=norms.is_cuda)
+                pinned = traits(norms.device).pins_memory
+                positions = torch.tensor([each.position for each in storages], device="cpu", pin_memory=pinned)
                 bad = where(nonfinite(norms[: len(storages)]), positions.to(norms.device, non_blocking=True), -1)
                 last = at_least(bad.max().to(grads.backend.device), last)  # type: ignore[union-attr]
         return last
 
     def _read_step_markers(self) -> tuple[object, object]:
         """Two values that both change when an optimizer with state steps."""
-        param = next(
-            (storage.optimizer_param for storage in self.parameters.storages if storage.grad is not None), None
-        )
+        param = next((storage.param for storage in self.parameters.storages if storage.grad is not None), None)
         states = [getattr(each, "state", {}).get(param, {}) for each in self.parameters.optimizers]
         tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
         return getattr(param, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.scalars import Scalar, read
+from .._devices.traits import traits
 from .._kernels.job import DTYPES, Kernels, dense_columns
 from .norms import Norms, measure_each, measure_now
 
@@ -20,7 +21,7 @@ class Backend(NamedTuple):
     @property
     def has_launches(self) -> bool:
         """If so, an operator costs the host more than memory does, and the device's allocator reuses that memory."""
-        return self.runs_ahead or self.device.type != "cpu"
+        return self.runs_ahead or traits(self.device).has_launches
 
     @property
     def bucket(self) -> int:

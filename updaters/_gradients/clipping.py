@@ -11,7 +11,7 @@ from .._base.tensors import HALF, is_dtensor, local
 from .._ranks.ranks import Ranks
 from .._weights.model import unwrap
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .scaled import ScaledGradients
 from .update import Update
 
@@ -33,10 +33,12 @@ def clip(
     storages = parameters.storages if chosen is None else parameters.among(_checked(chosen))
     if callable(mode):
         grads.expose_unscaled_grads()
-        mode([storage.exposed_param for storage in storages if storage.optimizer_param.requires_grad], limit)
+        with parameters.masters.lent():
+            mode([storage.stepped for storage in storages if storage.stepped.requires_grad], limit)
         return
     grads.divide()
     if mode == "agc":
+        parameters.masters.merge()
         head = set(parameters.among(head_parameters(parameters.model))) if chosen is None else ()
         clip_adaptively([storage for storage in storages if storage not in head], limit, order)
     elif mode == "value":
@@ -72,10 +74,10 @@ def clip_by_value(grads: ScaledGradients, limit: float) -> None:
         torch._foreach_clamp_max_(alike, limit)
 
 
-def clip_adaptively(storages: Iterable[Storage], limit: float, order: float) -> None:
+def clip_adaptively(storages: Iterable[WeightStorage], limit: float, order: float) -> None:
     """AGC (Brock et al., 2021) with timm's constants: each unit's gradient is held to its weights' norm."""
     for storage in storages:
-        weight, grad = storage.optimizer_param.detach(), storage.grad
+        weight, grad = (storage.param if storage.is_remote else storage.stepped).detach(), storage.grad
         if grad is None or not grad.numel():
             continue
         if grad.is_sparse:

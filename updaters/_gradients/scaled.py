@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.scalars import Scalar, as_tensor, is_one, times, wide_dtype
 from .._base.tensors import HALF, is_dtensor, safe_norm, shard_count
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .backend import Backend
 from .sums import separate_gradients, widen_gradients
 
@@ -20,7 +20,7 @@ _SMALLEST_FACTOR = 2.0**-126
 class Group(NamedTuple):
     """Gradients of one device and dtype that are split over equally many ranks."""
 
-    storages: list[Storage]
+    storages: list[WeightStorage]
     tensors: list[Tensor]
     sizes: list[int]
     addresses: list[int]
@@ -37,12 +37,11 @@ class ScaledGradients:
     together they cost one pass over the gradients, or none when the step takes the divisor along.
     """
 
-    def __init__(self, storages: Sequence[Storage], backend: Backend, groups: Groups | None = None) -> None:
+    def __init__(self, storages: Sequence[WeightStorage], backend: Backend, groups: Groups | None = None) -> None:
         """`groups` are the gradients of these storages, if the caller has sorted them already."""
         self.backend, self._released = backend, False
-        self._shown_on_model: list[Storage] = []
         self.divisor: Scalar = 1.0
-        self.norms: list[tuple[list[Storage], Tensor]] = []
+        self.norms: list[tuple[list[WeightStorage], Tensor]] = []
         """Parameters with their norms, wherever one might not be finite."""
         self.exposed = False
         """Whether the user's code has seen them. It may have kept one, or put another in its place."""
@@ -52,9 +51,8 @@ class ScaledGradients:
             self.groups = groups
             self.storages = list(chain.from_iterable(group.storages for group in groups.values()))
 
-    def regroup(self, storages: Sequence[Storage]) -> None:
+    def regroup(self, storages: Sequence[WeightStorage]) -> None:
         """Look at the gradients again, after they may have been replaced."""
-        self._take_from_model()
         (self.storages, grads), self._released = separate_gradients(storages), False
         self.groups = defaultdict(lambda: Group([], [], [], []))
         for storage, grad in zip(self.storages, grads, strict=True):
@@ -65,7 +63,7 @@ class ScaledGradients:
                 group.storages.append(storage)
                 group.tensors.append(values)
 
-    def part(self, storages: Sequence[Storage]) -> "ScaledGradients":
+    def part(self, storages: Sequence[WeightStorage]) -> "ScaledGradients":
         part = ScaledGradients(storages, self.backend)
         part.divisor = self.divisor
         return part
@@ -96,7 +94,6 @@ class ScaledGradients:
         return tensors[0] if len(tensors) == 1 else safe_norm(torch.stack(tensors), order)
 
     def widen(self) -> None:
-        self._take_from_model()
         if self._released or any(x.grad_owner is not x.param and x.param.grad is not None for x in self.storages):
             self.release()
             widen_gradients(self.storages, self.backend.bucket)
@@ -104,7 +101,6 @@ class ScaledGradients:
 
     def release(self) -> None:
         """Let go of the tensors until `regroup`, so that each is freed as soon as it is replaced."""
-        self._take_from_model()
         self._released = True
         for group in self.groups.values():
             group.tensors.clear()
@@ -115,19 +111,12 @@ class ScaledGradients:
         divisor, self.divisor = self.divisor, 1.0
         self.multiply(1 / divisor)
 
-    def expose_unscaled_grads(self, on_model: bool = True) -> None:
-        """Put the true gradients in the `.grad` of the optimizer's tensors and of the model's, for the user's code."""
+    def expose_unscaled_grads(self) -> None:
+        """Put the true gradients in the `.grad` of the tensors that are stepped, for the user's code."""
         self.divide()
         self.exposed = True
         for storage in self.storages:
             storage.expose_grad()
-            if on_model:
-                storage.show_grad_on_model()
-        self._shown_on_model = list(self.storages) if on_model else []
-
-    def _take_from_model(self) -> None:
-        while self._shown_on_model:
-            self._shown_on_model.pop().take_grad_from_model()
 
     def multiply(self, factor: Scalar) -> None:
         if is_one(factor):
@@ -154,7 +143,7 @@ class ScaledGradients:
         self.regroup(self.storages)
 
 
-def _dense_values(storage: Storage, grad: Tensor) -> Tensor:
+def _dense_values(storage: WeightStorage, grad: Tensor) -> Tensor:
     if is_dtensor(grad):
         if is_dtensor(weight := storage.param) and grad.placements != weight.placements:
             # Tensor parallelism can leave a partial sum. This all-reduces it, as the optimizer would.

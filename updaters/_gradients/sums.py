@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import for_each, is_dtensor, overlapping, storage_id
-from .._weights.storage import HasGrad, Storage, gradients
+from .._devices.traits import traits
+from .._weights.storage import HasGrad, WeightStorage, gradients
 from .backend import Backend
 
 # On the CPU, adding half to float32 first makes a float32 copy. Pieces of this length keep that copy small.
@@ -25,10 +26,10 @@ class Widener:
     """
 
     def __init__(self, bucket: int) -> None:
-        self._bucket, self._waiting, self._elements = bucket, dict[Storage, None](), 0
+        self._bucket, self._waiting, self._elements = bucket, dict[WeightStorage, None](), 0
 
     @torch.no_grad()
-    def add(self, storage: Storage) -> None:
+    def add(self, storage: WeightStorage) -> None:
         grad, total = storage.param.grad, storage.grad_owner.grad
         if grad is None or storage.grad_owner is storage.param:
             return
@@ -54,7 +55,7 @@ class Widener:
         for_each(torch._foreach_add_, sums, additions)
 
 
-def widen_gradients(storages: Iterable[Storage], bucket: int) -> None:
+def widen_gradients(storages: Iterable[WeightStorage], bucket: int) -> None:
     widener = Widener(bucket)
     for storage in storages:
         widener.add(storage)
@@ -62,13 +63,13 @@ def widen_gradients(storages: Iterable[Storage], bucket: int) -> None:
 
 
 @contextmanager
-def widening_on_arrival(storages: Sequence[Storage], bucket: int) -> Iterator[None]:
+def widening_on_arrival(storages: Sequence[WeightStorage], bucket: int) -> Iterator[None]:
     """Widen during a backward pass, so that the half gradients never exist all at once. Some may be left over."""
     wideners: dict[object, Widener] = defaultdict(partial(Widener, bucket))
 
-    def arrived(storage: Storage, param: Tensor) -> None:
+    def arrived(storage: WeightStorage, param: Tensor) -> None:
         # Each device has a thread of its own, and a gradient is ready only on the stream that it arrives on.
-        wideners[torch.cuda.current_stream(param.device) if param.is_cuda else param.device].add(storage)
+        wideners[traits(param.device).current_stream(param.device)].add(storage)
 
     with ExitStack() as hooks:
         for storage in storages:
@@ -77,9 +78,8 @@ def widening_on_arrival(storages: Sequence[Storage], bucket: int) -> Iterator[No
         yield
 
 
-def _new_sum(storage: Storage) -> Tensor:
-    spare, storage.spare = storage.spare, None
-    return torch.empty_like(storage.optimizer_param, dtype=torch.float32) if spare is None else spare
+def _new_sum(storage: WeightStorage) -> Tensor:
+    return torch.empty_like(storage.stepped, dtype=torch.float32)
 
 
 def _add_dense(total: Tensor, grad: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def gradient_versions(owners: Sequence[HasGrad]) -> list[tuple[int, int]]:
     return [(id(grad), grad._version) for owner in owners if (grad := owner.grad) is not None]
 
 
-def separate_gradients(storages: Sequence[Storage]) -> tuple[list[Storage], list[Tensor]]:
+def separate_gradients(storages: Sequence[WeightStorage]) -> tuple[list[WeightStorage], list[Tensor]]:
     """The parameters that have a gradient, and those gradients, after each was given memory of its own.
 
     Autograd lets `a` and `b` in `a[None] + b[None]` share a gradient, and in `cat([a, b]) + c` a part of one. That
@@ -116,15 +116,15 @@ def separate_gradients(storages: Sequence[Storage]) -> tuple[list[Storage], list
     return owners, grads
 
 
-def own_gradients(storages: Sequence[Storage], backend: Backend) -> None:
+def own_gradients(storages: Sequence[WeightStorage], backend: Backend) -> None:
     """Copy those first gradients of a window that the next backward pass might overwrite before it adds to them.
 
     Autograd keeps the buffer that it was given as `.grad`. A CUDA graph fills the same buffer each time, and need not
     hold a reference to it, so on a GPU all are copied.
     """
-    if backend.device.type == "xla":
+    if traits(backend.device).records_graph:
         return
-    buckets: dict[object, list[Storage]] = defaultdict(list)
+    buckets: dict[object, list[WeightStorage]] = defaultdict(list)
     elements = 0
     for storage in storages:
         grad = storage.param.grad

@@ -1,6 +1,7 @@
 """Running the transforms of an update."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -41,17 +42,18 @@ def run_transforms(
         loss = _common_loss(update, ranks)
 
     def named() -> Iterator[tuple[str, Tensor]]:
-        return ((x.name, x.exposed_param) for x in parameters.in_model_order() if x.grad is not None)
+        return ((x.name, x.stepped) for x in parameters.in_model_order() if x.grad is not None)
 
     bad = as_tensor(nonfinite(norm), grads.backend.device, torch.bool)
     gradients = Gradients(grads.reported(norm), bad, named, loss, count)
     veto: Flag = False
-    for transform in transforms:
-        if (answer := _ask(transform, gradients)) is not None:
-            update.vetoes = [*update.vetoes, (getattr(transform, "__name__", type(transform).__name__), answer)]
-            veto = either(veto, answer)
-        if isinstance(transform, SkipSpikes):
-            update.spikes_persist = either(update.spikes_persist, transform._restarted)
+    with parameters.masters.lent() if need_gradients(transforms) else nullcontext():
+        for transform in transforms:
+            if (answer := _ask(transform, gradients)) is not None:
+                update.vetoes = [*update.vetoes, (getattr(transform, "__name__", type(transform).__name__), answer)]
+                veto = either(veto, answer)
+            if isinstance(transform, SkipSpikes):
+                update.spikes_persist = either(update.spikes_persist, transform._restarted)
     if need_gradients(transforms):
         grads.regroup(parameters.storages)
         pooled = ranks.pool(grads.local_norm(order), order, [veto])
@@ -62,8 +64,8 @@ def run_transforms(
 
 
 def _common_loss(update: Update, ranks: Ranks) -> Tensor:
-    losses, shares, passed = update.loss_parts
-    loss = over(losses, nonzero(shares))
+    losses, weights, passed = update.loss_parts
+    loss = over(losses, nonzero(weights))
     if ranks.stages is not None:
         total, count = ranks.stages.pool(0.0, 2, [loss, float(passed)]).means
         loss = total / nonzero(count)

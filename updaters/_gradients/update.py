@@ -1,8 +1,8 @@
 """One update on its way down the pipeline."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.outcome import Outcome
 from .._base.scalars import Flag, Scalar, as_tensor, either, nonfinite
-from ..result import Details, StepResult, with_details
+from ..result import Details, StepResult
 from .scaled import ScaledGradients
 from .window import History
 
@@ -53,6 +53,8 @@ class Update:
     """The mean learning rate of the step."""
     error: BaseException | None = None
     """One that came after the weights had moved. It is raised once the update is complete."""
+    undo: list[Callable[[], None]] = field(default_factory=list)
+    """What takes back the host's part, if it went on as if the update were real and `skip` turns out to be true."""
 
     def skip_if(self, flag: Flag, nonfinite: bool = False) -> None:
         flag = self.grads.backend.to_scalar(flag)  # type: ignore[assignment]
@@ -79,4 +81,4 @@ class Update:
         norm = None if self.first_norm is None else self.grads.reported(self.first_norm)
         skipped = as_tensor(self.skip, device, torch.bool)
         bad = skipped if self.nonfinite is self.skip else as_tensor(self.nonfinite, device, torch.bool)
-        return with_details(StepResult(False, self.loss, scale, norm, skipped, bad), Details(self.rate, *figures))
+        return StepResult(False, self.loss, scale, norm, skipped, bad)._with(Details(self.rate, *figures))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.checks import brief, is_number
+from .._base.checks import brief, check_count, is_number
 from .._base.scalars import Flag, Scalar, as_tensor, finite, is_one, nonzero, over, times, where, wide_dtype
 from .._base.tensors import HALF, is_dtensor
 from ..result import StepResult
@@ -66,8 +66,8 @@ def _one_real(weight: Tensor) -> Tensor:
 class Window:
     """Says what to multiply each loss by, and what to divide the gradients by at the end.
 
-    The gradients hold `scale / unit * sum(share * gradient)`. A micro-batch's share is 1, or its weight over
-    `peak`. Where float16 could overflow, that is the largest weight so far, so that no share exceeds 1.
+    The gradients hold `scale / unit * sum(relative weight * gradient)`. A micro-batch's relative weight is 1, or its
+    weight over `peak`. Where float16 could overflow, that is the largest weight so far, so that none exceeds 1.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -82,7 +82,7 @@ class Window:
         self.scale = scale.to(wide_dtype(self._device)) if isinstance(scale, Tensor) else scale
         self.weighted = weighted
         self.peak: Scalar = 0.0
-        self._shares: Scalar = 0.0
+        self._weights: Scalar = 0.0
         self._losses: Scalar = 0.0
         self._trace: Scalar = 0.0  # It turns NaN if a loss with a weight of 0 is not finite.
         self.history: History = []
@@ -90,14 +90,14 @@ class Window:
     def raise_peak(self, peak: Scalar) -> Scalar:
         """Take a new largest weight, and return the factor that the gradients so far need."""
         factor = where(self.peak > 0, self.peak / nonzero(peak), 1.0) if self.count else 1.0
-        self.peak, self._shares, self._losses = peak, times(self._shares, factor), times(self._losses, factor)
+        self.peak, self._weights, self._losses = peak, times(self._weights, factor), times(self._losses, factor)
         return factor
 
-    def share(self, weight: Scalar | None) -> Scalar:
+    def relative_weight(self, weight: Scalar | None) -> Scalar:
         return 1.0 if weight is None else weight / nonzero(self.peak)
 
-    def backward(self, loss: Tensor, share: Scalar, options: Mapping[str, Any]) -> None:
-        factor = over(times(self.scale, share), self.unit)
+    def backward(self, loss: Tensor, weight: Scalar, options: Mapping[str, Any]) -> None:
+        factor = over(times(self.scale, weight), self.unit)
         if not is_one(factor):
             if loss.dtype in HALF:
                 with torch.enable_grad():
@@ -106,16 +106,16 @@ class Window:
             options = {**options, "gradient": seed if given is None else seed * given}
         loss.backward(**options)
 
-    def add(self, loss: Tensor, share: Scalar, call: int) -> None:
+    def add(self, loss: Tensor, weight: Scalar, call: int) -> None:
         """Count a micro-batch whose backward pass has run."""
         self.dtype = torch.float64 if loss.dtype is torch.float64 else torch.float32
         part: Scalar = as_tensor(loss, self._device, self.dtype, copy=True)
-        if isinstance(share, Tensor) or share == 0:
+        if isinstance(weight, Tensor) or weight == 0:
             self._trace = self._trace * part
-        if not is_one(share):  # The mean over no tokens is NaN, and must add nothing.
-            part = where(share == 0, 0.0, part * share)
+        if not is_one(weight):  # The mean over no tokens is NaN, and must add nothing.
+            part = where(weight == 0, 0.0, part * weight)
         self._losses = self._losses + part if self.count else part
-        self._shares = self._shares + share
+        self._weights = self._weights + weight
         self.count += 1
         self.history.append((call, self._losses, self._trace))
 
@@ -125,22 +125,22 @@ class Window:
         return StepResult(True, reported, as_tensor(self.scale, self._device, torch.float32, copy=True))
 
     def totals(self, norm: Scalar = 0.0) -> list[Scalar]:
-        """The sum of the shares and the sum of the losses, for the ranks to average.
+        """The sum of the weights and the sum of the losses, for the ranks to average.
 
         If the gradients' `norm` is not finite, a NaN loss with a weight of 0 is the likely cause, so then it counts.
         """
         if isinstance(self._trace, Tensor):
-            return [self._shares, where(finite(norm), self._losses, self._losses + self._trace)]
-        return [self._shares, self._losses]
+            return [self._weights, where(finite(norm), self._losses, self._losses + self._trace)]
+        return [self._weights, self._losses]
 
-    def close(self, shares: Scalar, losses: Scalar, pool_loss: bool) -> tuple[Tensor, Scalar, Flag]:
+    def close(self, weights: Scalar, losses: Scalar, pool_loss: bool) -> tuple[Tensor, Scalar, Flag]:
         """From the ranks' totals: the loss, the gradients' divisor, and whether all weights are 0."""
-        weightless = self.weighted and shares == 0
-        shares = where(weightless, 1.0, shares)
-        divisor = times(self.scale, over(shares, self.unit)) if self.mean else self.scale
+        weightless = self.weighted and weights == 0
+        weights = where(weightless, 1.0, weights)
+        divisor = times(self.scale, over(weights, self.unit)) if self.mean else self.scale
         if not self.weighted and not pool_loss:
-            shares, losses = self.totals()
-        return as_tensor(over(losses, shares) if self.mean else losses, self._device, self.dtype), divisor, weightless
+            weights, losses = self.totals()
+        return as_tensor(over(losses, weights) if self.mean else losses, self._device, self.dtype), divisor, weightless
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -149,7 +149,7 @@ class Window:
             "unit": self.unit,
             "scale": self.scale,
             "peak": self.peak if self.weighted else None,
-            "shares": self._shares,
+            "weights": self._weights,
             "losses": self._losses,
             "float64": self.dtype is torch.float64,
         }
@@ -160,8 +160,10 @@ class Window:
                 return float(value)
             return value.to(self._device, wide_dtype(self._device) if value.dtype is torch.float64 else None, copy=True)
 
+        check_count("the window's count", state["count"], least=0)
+        check_count("the window's unit", state["unit"])
         self.count, self.mean, self.unit = int(state["count"]), bool(state["mean"]), int(state["unit"])
         self.dtype = torch.float64 if state["float64"] else torch.float32
         self.weighted, self.history = state["peak"] is not None, []
         self.scale, self.peak = placed(state["scale"]), placed(state["peak"] if self.weighted else 0.0)
-        self._shares, self._losses = placed(state["shares"]), placed(state["losses"])
+        self._weights, self._losses = placed(state["weights"]), placed(state["losses"])

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._base.checks import some_of
+from .._base.checks import check_count, some_of
 from .._base.outcome import Outcome
+from .._base.parts import Commit, Load
 from .._base.scalars import Scalar, finite, read
 from .._base.tensors import local
 from .._base.warnings import Warner
 from .._gradients.window import History
 from .._ranks.ranks import Ranks
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from ..progress import KEPT_INCIDENTS, Incident, NonFiniteError, Report
 from ..scaler import LossScaler
 from ..spikes import MAX_VETOES
@@ -27,7 +28,7 @@ class Evidence:
 
     last_call: int
     history: History
-    norms: list[tuple[list[Storage], Tensor]]
+    norms: list[tuple[list[WeightStorage], Tensor]]
     culprit: Scalar
     """The position of a parameter that may be bad on another rank alone, or -1."""
     vetoes: Sequence[tuple[str, Tensor]] = ()
@@ -80,6 +81,13 @@ class Monitor:
     def report(self) -> Report:
         return Report(**self._totals, incidents=[self._incident(*each) for each in self._incidents])
 
+    def state(self) -> int:
+        return self.streak
+
+    def check(self, saved: int | None, load: Load) -> Commit:
+        check_count("nonfinite_streak", streak := saved or 0, least=0)
+        return lambda: vars(self).update(streak=streak, stuck=None)
+
     def raise_if_stuck(self) -> None:
         if self.stuck is None:
             return
@@ -110,14 +118,12 @@ class Monitor:
             calls = calls or [call for call, _, trace in evidence.history if not finite(read(trace))]
             return Incident(cause, calls[0] if calls else evidence.last_call, None)
         names = self._affected(evidence) if cause == "gradient" else []
-        incident = Incident(cause, evidence.last_call, names[0] if names else None)
-        if cause == "veto":
-            vars(incident)["transform"] = next((name for name, answer in evidence.vetoes if read(answer)), None)
-        return incident
+        vetoes = (name for name, answer in evidence.vetoes if cause == "veto" and read(answer))
+        return Incident(cause, evidence.last_call, names[0] if names else None, next(vetoes, None))
 
     def _affected(self, evidence: Evidence) -> list[str]:
         """The parameters whose gradients were not finite, from the loss backward."""
-        self._parameters.name_storages()
+        self._parameters.name_storages(again=False)
         culprit = read(evidence.culprit)
         storages = {storage for storage in self._parameters.storages if storage.position == culprit}
         for owners, norms in evidence.norms:

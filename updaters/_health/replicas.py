@@ -11,41 +11,34 @@ from .._base.checks import some_of
 from .._base.scalars import as_tensor
 from .._base.tensors import PLAIN, local
 from .._base.warnings import Warner
+from .._devices.traits import off_graph, traits
 from .._ranks.buckets import buckets
 from .._ranks.reducer import Reducer
-from .._weights.model import plain_names
 from .._weights.parameters import Parameters
 
-_EVERY = 100
 _BUCKET_BYTES = 2**23
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
 class ReplicaCheck:
-    """Compares a checksum of each replicated weight, at the first update and at every 100th."""
+    """Compares a checksum of each replicated weight."""
 
     def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device, warner: Warner) -> None:
-        self._parameters, self._reducer, self._device, self._warner = parameters, reducer, device, warner
-        self._has_replicas = reducer.group is not None and dist.get_world_size(reducer.group) > 1
-        self._updates = 0
+        self._parameters, self.reducer, self._device, self._warner = parameters, reducer, device, warner
+        self.has_replicas = reducer.group is not None and dist.get_world_size(reducer.group) > 1
 
-    def is_due(self) -> bool:
-        """Call this once in each update."""
-        self._updates += 1
-        return self._has_replicas and (self._updates == 1 or self._updates % _EVERY == 0)
-
-    def gather(self, on_host: bool = False) -> tuple[list[str], Tensor]:
-        """The arguments for `warn`. It is one collective, and the host waits only if the sums are taken `on_host`."""
+    def gather(self) -> tuple[list[str], Tensor]:
+        """The arguments for `warn`. It is one collective. The host waits only on a device that records a graph."""
         names, weights = self._replicated_weights()
-        device, sums = torch.device("cpu") if on_host else self._device, dict[int, Tensor]()
+        device, sums = torch.device("cpu") if traits(self._device).records_graph else self._device, dict[int, Tensor]()
         for alike in buckets(weights, attrgetter("device", "dtype", "shape"), _BUCKET_BYTES):
-            values = _checksums([each.cpu() for each in alike] if on_host else alike)
+            values = _checksums(list(map(off_graph, alike)))
             sums.update(zip(map(id, alike), values.to(device).unbind(), strict=True))
-        # A row begins with its rank, and the first of the ranks that should have the same values. XLA's know neither.
-        group, zero = self._reducer.group, as_tensor(0, device, torch.int64)
+        # A row begins with its rank, and the first of the ranks that should have the same values. Not all know them.
+        group, zero = self.reducer.group, as_tensor(0, device, torch.int64)
         ranks = (-1, 0) if group is None else (dist.get_rank(), dist.get_global_rank(group, 0))
         row = torch.stack([*(zero + rank for rank in ranks), *(sums.get(id(each), zero) for each in weights)])
-        return names, self._reducer.ranks.gather(row.view(torch.int32).to(self._device))
+        return names, self.reducer.ranks.gather(row.view(torch.int32).to(self._device))
 
     def warn(self, names: list[str], rows: Tensor) -> None:
         table, found = rows.cpu().view(torch.int64), []
@@ -53,34 +46,28 @@ class ReplicaCheck:
         for first in table[:, 1].unique():
             sums, replicas = table[table[:, 1] == first, 2:], ranks[table[:, 1] == first].tolist()
             if columns := (sums != sums[0]).any(0).nonzero().flatten().tolist():
-                found.append((columns[0], *_odd_ones(replicas, sums[:, columns[0]].tolist())))
+                found.append((columns[0], *_outliers(replicas, sums[:, columns[0]].tolist())))
         if found:
-            column, odd, others = min(found)
-            (name,) = plain_names(self._parameters.model, [names[column]])
+            column, outliers, others = min(found)
             self._warner.once(
                 "replicas",
-                f"The weights differ between ranks that should hold the same ones. The first is {name}, on "
-                f"rank{'s' * (len(odd) > 1)} {some_of(list(map(str, odd)), 8)} against {others}. Look for a load or an "
-                "edit that only some ranks made, an optimizer that draws random numbers, or faulty hardware. Then load "
-                "a checkpoint on all ranks.",
+                f"The weights differ between ranks that should hold the same ones. The first is {names[column]}, on "
+                f"rank{'s' * (len(outliers) > 1)} {some_of(list(map(str, outliers)), 8)} against {others}. Look for a "
+                "load or an edit that only some ranks made, an optimizer that draws random numbers, or faulty "
+                "hardware. Then load a checkpoint on all ranks.",
             )
 
     def _replicated_weights(self) -> tuple[list[str], list[Tensor]]:
         """Their names, and this rank's parts. Packed and sparse ones are left out."""
-        named: dict[int, tuple[str, Tensor]] = {
-            id(x): (name, x) for name, x in self._parameters.model.named_parameters()
-        }
-        for at, storage in enumerate(self._parameters.storages):
-            if id(storage.param) not in named:
-                named[id(storage.param)] = f"optimizer parameter {at}", storage.param
-        parts = {name: local(param) for name, param in named.values() if self._reducer.is_replicated(param)}
+        named = self._parameters.named()
+        parts = {name: local(param) for name, param in named.items() if self.reducer.is_replicated(param)}
         plain = {
             name: x for name, x in parts.items() if type(x) in PLAIN and x.layout is torch.strided and not x.is_meta
         }
         return list(plain), list(plain.values())
 
 
-def _odd_ones(ranks: list[int], sums: list[int]) -> tuple[list[int], str]:
+def _outliers(ranks: list[int], sums: list[int]) -> tuple[list[int], str]:
     """The ranks that differ from the majority, or if there is none, from the first. And what they differ from."""
     usual, count = Counter(sums).most_common(1)[0]
     usual, others = (usual, "the majority") if 2 * count > len(sums) else (sums[0], f"rank {ranks[0]}")

@@ -12,9 +12,9 @@ from .._gradients.scaled import ScaledGradients
 from .._ranks.ranks import Ranks
 from .._step.stepper import Stepper
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 
-ByStorage = dict[Storage, Tensor]
+ByStorage = dict[WeightStorage, Tensor]
 
 # In elements. Smaller portions would cost a step each, and save no memory to speak of.
 _SMALLEST_PORTION = 2**16
@@ -25,6 +25,7 @@ class Watch:
 
     def __init__(self, grads: ScaledGradients, parameters: Parameters) -> None:
         self._backend, self._divisor, self._parameters = grads.backend, grads.divisor, parameters
+        parameters.masters.merge()
         self._watched = dict.fromkeys(grads.storages)
         gradients = {x: grad for group in grads.groups.values() for x, grad in zip(*group[:2], strict=True)}
         self._gradient_norms = self._norms(gradients)
@@ -32,7 +33,7 @@ class Watch:
         self._change_norms: ByStorage = {}
         self._earlier_changes: ByStorage = {}
 
-    def parts(self, stepper: Stepper) -> Iterator[list[Storage]]:
+    def parts(self, stepper: Stepper) -> Iterator[list[WeightStorage]]:
         """The storages to step next. Their old weights are kept meanwhile, so they come a few at a time if they can."""
         for storages in _portions(stepper.storages) if stepper.can_split else [stepper.storages]:
             copies = {storage: _plain(storage.read_copy()) for storage in storages if storage in self._watched}
@@ -52,7 +53,7 @@ class Watch:
         table = torch.stack([row.get(storage, zero) for row in rows for storage in storages])
         if ranks.many and any(is_dtensor(storage.param) for storage in storages):
             table = ranks.gather(table).square().mean(0).sqrt()
-        elif self._parameters.owners:  # Only the owner has measured a weight and its change.
+        elif self._parameters.placement.has_owners:  # Only the owner has measured a weight and its change.
             table = ranks.gather(table).amax(0)
         gradient, weight, change = table.view(len(rows), -1)
         names = tuple(storage.name if storage in self._watched else None for storage in storages)
@@ -61,7 +62,7 @@ class Watch:
     def _measure_changes(self, copies: ByStorage) -> None:
         """Turn copies of the old weights into their differences from the new ones, and take those norms."""
         for storage, copy in copies.items():
-            if type(local(storage.optimizer_param)) in PLAIN:
+            if type(local(storage.stepped)) in PLAIN:
                 storage.subtract_from(copy)
             else:
                 copy.sub_(_plain(local(storage.read())))
@@ -99,7 +100,7 @@ def _plain(tensor: Tensor) -> Tensor:
     return values
 
 
-def _portions(storages: list[Storage]) -> Iterator[list[Storage]]:
+def _portions(storages: list[WeightStorage]) -> Iterator[list[WeightStorage]]:
     """Runs of storages, each with at most as many elements as the largest tensor."""
     sizes = [0 if storage.grad is None else storage.param.numel() for storage in storages]
     limit, start, total = max([_SMALLEST_PORTION, *sizes]), 0, 0

@@ -19,10 +19,8 @@ import torch
 from torch import Tensor
 
 from .job import DTYPES, Batch, Columns
-from .table import ROW, step_rows, words
+from .table import ROW, THREADS, step_rows, words
 
-THREADS = 128
-"""The threads of one program."""
 # A compiler may fuse different multiplies and adds in a kernel's aligned and unaligned loops. Results would then
 # depend on addresses, and a resumed run could differ in its last bits.
 _OPTIONS = {"enable_fp_fusion": False}

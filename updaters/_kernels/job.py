@@ -217,7 +217,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """A storage starts at address 0 on XLA, and where sharding or offloading has freed it."""
+    """Memory starts at address 0 in a recorded graph, and where sharding or offloading has freed it."""
     return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
 
 

@@ -16,6 +16,8 @@ from .job import DTYPES, TENSOR_FIELDS, Batch
 _ROW = struct.Struct(f"{8 * (2 + len(TENSOR_FIELDS))}x9q11d48x")
 _COLUMNS = {name: column for column, name in enumerate(TENSOR_FIELDS, 2)}
 ROW = _ROW.size // 8
+THREADS = 128
+"""The threads of one Triton program."""
 
 
 def step_rows(batch: Batch, lr: float | Tensor, divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> array:

@@ -10,9 +10,10 @@ gets that type wrong. Loops are `while` loops, because its `range` fails in Trit
 import triton
 import triton.language as tl
 
-from . import gpu, job
+from . import job
+from .table import THREADS as _THREADS
 
-THREADS = tl.constexpr(gpu.THREADS)
+THREADS = tl.constexpr(_THREADS)
 # A program works through its chunk of a tensor one tile at a time.
 STEP_TILES = tl.constexpr(16)
 NORM_TILE = tl.constexpr(1024)

@@ -1,1 +1,1 @@
-"""What follows an update once its outcome is known: the count, schedulers, the EMA and deferred calls."""
+"""What waits for an update's outcome: the count, the schedulers and deferred calls."""

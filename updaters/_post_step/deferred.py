@@ -33,6 +33,7 @@ class DeferredCalls:
         self._queue: deque[tuple[Callable[..., object], Later[tuple[object, ...]]]] = deque()
         self.added = 0
         """How many functions there have been."""
+        self.running = False
 
     def add(self, fn: Callable[..., object], arguments: Later[tuple[object, ...]]) -> None:
         self._queue.append((fn, arguments))
@@ -46,4 +47,8 @@ class DeferredCalls:
         until = self.added if until is None else until
         while self.added - len(self._queue) < until:
             fn, arguments = self._queue.popleft()
-            fn(*arguments.get())
+            nested, self.running = self.running, True
+            try:
+                fn(*arguments.get())
+            finally:
+                self.running = nested

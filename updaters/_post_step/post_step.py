@@ -1,18 +1,25 @@
-"""The host's side of an update, which has to wait until its outcome is known."""
+"""The host's side of an update, which is complete only once the update's outcome is known."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
+from .._base.checks import check_count
 from .._base.contexts import no_grad_no_autocast
 from .._base.outcome import Later, Outcome
+from .._base.parts import Commit, Load
+from .._base.scalars import Flag
 from .._base.signals import hold_signals
 from .._health.monitor import Evidence, Monitor
-from .._ranks.reducer import Reducer
 from ..scaler import LossScaler
-from .ema import EmaStep
-from .schedulers import Schedulers, SchedulerStep, timm_schedulers
+from .deferred import DeferredCalls
+from .schedulers import Schedulers, step_schedulers, step_tentatively, timm_schedulers
 
 
 @dataclass(slots=True)
@@ -21,53 +28,91 @@ class Pending:
 
     outcome: Later[Outcome]
     evidence: Evidence
-    scheduler: SchedulerStep
-    ema: EmaStep | None
+    undo: list[Callable[[], None]]
     scaler: LossScaler | None
     max_skips: int | None
+    waiting: Schedulers = None
+    """Those that step only once the outcome is known."""
 
 
 class PostStep:
-    """The count, the schedulers and the EMA. If the host runs ahead, they are one update behind until `finish`."""
+    """If the host runs ahead, it goes on as if the last update were real, and `settle` takes that back if need be."""
 
-    def __init__(self, monitor: Monitor, reducer: Reducer, device: torch.device, schedulers: Schedulers) -> None:
-        self.monitor, self._reducer, self._device, self.schedulers = monitor, reducer, device, schedulers
+    def __init__(self, monitor: Monitor, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        self.monitor, self._optimizers, self._device = monitor, optimizers, device
+        self.deferred = DeferredCalls()
         self.num_updates = 0
+        """The real updates before the pending one."""
         self.pending: Pending | None = None
-        self.undo: list[Callable[[], None]] = []
-        """What to take back on the host, if the pending update turns out to have been skipped."""
-        self.waiting_ema: EmaStep | None = None
-        """The step of a real update that the EMA has not taken yet."""
+        self._hooks: list[weakref.finalize] = []
 
-    def apply_outcome(self) -> None:
-        """Count the pending update, and step the schedulers. This is no collective."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_hooks": []}  # A copy of an optimizer has none.
+
+    def follow(self, pending: Pending, skip: Flag, schedulers: Schedulers) -> None:
+        """Take in an update that has just been launched, and step the schedulers without a wait if that can be done."""
+        self.pending, pending.waiting = pending, schedulers
+        if isinstance(skip, Tensor) and schedulers is not None:
+            pending.waiting = None
+            if (undo := step_tentatively(schedulers, self._optimizers, self.num_updates + 1)) is None:
+                pending.waiting = schedulers
+            elif self.pending is pending:
+                pending.undo.append(undo)
+            elif pending.outcome.get().skipped:  # A scheduler has asked for the count.
+                undo()
+        elif skip is False:
+            pending.waiting = None
+            step_schedulers(schedulers, self.num_updates + 1)
+        if pending.undo and not self._hooks:
+            self._settle_before_state_dict()
+
+    @property
+    def keeps_schedulers_waiting(self) -> bool:
+        return self.pending is not None and self.pending.waiting is not None
+
+    def settle(self) -> None:
+        """Count the pending update, or take it back. The host waits, but for that update alone. It is no collective."""
         if (pending := self.pending) is None:
             return
         with hold_signals(), no_grad_no_autocast(self._device):
-            outcome = pending.outcome.get()  # The host waits, but for this update alone.
-            self.pending, undo, self.undo = None, self.undo, []
+            outcome, self.pending = pending.outcome.get(), None
             if outcome.skipped:
-                for action in undo:
-                    action()
+                for undo in reversed(pending.undo):
+                    undo()
             else:
                 self.num_updates += 1
-                self.waiting_ema = pending.ema
             self.monitor.record(outcome, pending.evidence, pending.scaler, pending.max_skips)
             if not outcome.skipped:
-                pending.scheduler.take(self.num_updates, self.schedulers)
+                step_schedulers(pending.waiting, self.num_updates)
 
-    def finish(self) -> None:
-        """Apply the outcome, and move the EMA too. That may change what FSDP2 gathers, so all ranks must do it."""
-        self.apply_outcome()
-        if self.waiting_ema is not None:
-            with hold_signals(), no_grad_no_autocast(self._device):
-                ema, self.waiting_ema = self.waiting_ema, None
-                self._reducer.reshard()
-                ema.take(self.num_updates)
+    def true_count(self) -> int:
+        """A deferred call belongs to an earlier update than the pending one, so it does not wait for that."""
+        if not self.deferred.running:
+            self.settle()
+        return self.num_updates
 
-    def set_count(self, count: int) -> None:
-        with hold_signals():
-            self.finish()
-            self.num_updates = count
-            for scheduler in timm_schedulers(self.schedulers):
-                scheduler.step_update(count)
+    def set_count(self, count: int, schedulers: Schedulers) -> None:
+        self.num_updates = count
+        step_schedulers(timm_schedulers(schedulers), count)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop()()
+
+    def state(self) -> int:
+        return self.num_updates
+
+    def check(self, saved: int | None, load: Load) -> Commit:
+        check_count("num_updates", count := saved or 0, least=0)
+        return partial(setattr, self, "num_updates", count)
+
+    def _settle_before_state_dict(self) -> None:
+        for optimizer in self._optimizers:
+            if hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
+                hook = optimizer.register_state_dict_pre_hook(partial(_settle, weakref.ref(self)), prepend=True)
+                self._hooks.append(weakref.finalize(self, hook.remove))
+
+
+def _settle(reference: "weakref.ref[PostStep]", _: Optimizer) -> None:
+    if (post_step := reference()) is not None:
+        post_step.settle()

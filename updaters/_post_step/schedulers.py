@@ -1,16 +1,20 @@
 """Schedulers: torch's count for themselves, and timm's are told the number of updates."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base.checks import as_tuple, brief
+from .._base.optimizers import State
 from .._base.warnings import warn
 
 Schedulers = Any
 """One scheduler, a sequence of them, or None. torch's and timm's have no common base."""
+
+_ABSENT = object()
 
 
 def check_scheduler(name: str, value: object) -> None:
@@ -61,40 +65,76 @@ def timm_schedulers(schedulers: Schedulers) -> list[Any]:
     return [each for each in as_tuple(schedulers) if hasattr(each, "step_update")]
 
 
-class SchedulerStep:
-    """The step that schedulers owe for an update. On a deferring class they can be replaced before it is taken."""
+def step_schedulers(schedulers: Schedulers, num_updates: int) -> None:
+    for scheduler in as_tuple(schedulers):
+        if hasattr(scheduler, "step_update"):
+            scheduler.step_update(num_updates)
+        else:
+            scheduler.step()
 
-    def __init__(self, schedulers: Schedulers, optimizers: Sequence[Optimizer]) -> None:
-        self.schedulers = schedulers
-        self._before = [(each, list(map(dict, each.param_groups))) for each in optimizers if schedulers is not None]
 
-    def take(self, num_updates: int, current: object) -> None:
-        """If `current` has replaced the schedulers, the groups and settings that came with it are left alone."""
-        if current is self.schedulers:
-            self._step(num_updates)
-            return
-        added, edits = [], []
-        for optimizer, before in self._before:
-            groups = optimizer.param_groups
-            added.append((groups, groups[len(before) :]))
-            del groups[len(before) :]
-            for group, old in zip(groups, before, strict=False):
-                edits.append((group, {key: value for key, value in group.items() if _differs(value, old.get(key))}))
-        try:
-            self._step(num_updates)
-        finally:
-            for group, edit in edits:
-                group.update(edit)
-            for groups, new in added:
-                groups.extend(new)
+def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], count: int) -> Callable[[], None] | None:
+    """Step for an update that may have been skipped, and return what takes the step back.
 
-    def _step(self, num_updates: int) -> None:
-        for scheduler in as_tuple(self.schedulers):
-            if hasattr(scheduler, "step_update"):
-                scheduler.step_update(num_updates)
+    With None, nothing has changed and the step has to wait: it has effects that we do not know, or it raises.
+    """
+    nested = list(_nested(schedulers))
+    if not all(map(_has_known_step, nested)):
+        return None
+    owners = [*optimizers, *(each.optimizer for each in nested)]
+    groups = {id(group): group for owner in owners for group in owner.param_groups}
+    settings, states = list(map(_Change, groups.values())), [_Change(vars(each)) for each in nested]
+
+    def undo() -> None:
+        for change in settings:
+            change.undo()
+        if not any(change.was_overwritten() for change in states):  # The user has loaded or stepped them since.
+            for change in states:
+                change.undo()
+
+    try:
+        step_schedulers(schedulers, count)
+        failed = False
+    except Exception:  # As `OneCycleLR` does after its last step, which a skipped update would not have reached.
+        failed = True
+    for change in (*settings, *states):
+        change.end()
+    return undo() if failed else undo  # type: ignore[func-returns-value]
+
+
+class _Change:
+    """What a step does to a parameter group, or to a scheduler's attributes. What the user sets afterwards stays."""
+
+    def __init__(self, table: State) -> None:
+        self._table, self._before = table, dict(table)
+        # torch's schedulers write a rate that is a tensor in place.
+        self._rate = rate.clone() if isinstance(rate := table.get("lr"), Tensor) else None
+
+    def end(self) -> None:
+        self._after = {key: x for key, x in self._table.items() if x is not self._before.get(key, _ABSENT)}
+        self._version = None if self._rate is None else self._before["lr"]._version
+
+    def was_overwritten(self) -> bool:
+        return any(self._table.get(key) is not value for key, value in self._after.items())
+
+    def undo(self) -> None:
+        for key in [key for key, value in self._after.items() if self._table.get(key) is value]:
+            if key in self._before:
+                self._table[key] = self._before[key]
             else:
-                scheduler.step()
+                del self._table[key]
+        if self._rate is not None and self._before["lr"]._version == self._version:
+            self._before["lr"].copy_(self._rate)
 
 
-def _differs(new: object, old: object) -> bool:
-    return new != old if isinstance(new, float) else new is not old
+def _nested(schedulers: Schedulers) -> Iterator[Any]:
+    """Each scheduler, and those inside torch's `SequentialLR` and `ChainedScheduler`."""
+    for scheduler in as_tuple(schedulers):
+        yield scheduler
+        yield from _nested(getattr(scheduler, "_schedulers", None))
+
+
+def _has_known_step(scheduler: Any) -> bool:
+    """torch's and timm's change only their own attributes and the groups. A subclass may supply the formula."""
+    step = getattr(scheduler, "step_update", None) or scheduler.step
+    return str(getattr(step, "__module__", "")).startswith(("torch.optim.", "timm.scheduler."))

@@ -1,1 +1,1 @@
-"""Agreeing and averaging across ranks: DDP, FSDP2, pipeline stages and XLA replicas."""
+"""Agreeing and averaging across ranks: DDP, `process_group`, FSDP2 and pipeline stages."""

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage, gradients
+from .._weights.storage import WeightStorage, gradients
 
 
 def average_gradients(
     parameters: Parameters,
-    storages: list[Storage],
+    storages: list[WeightStorage],
     average: Callable[[list[Tensor]], None],
-    read: Callable[[Tensor], list[float]],
+    to_host: Callable[[Tensor], Tensor],
     widened: bool = True,
 ) -> None:
     """Average over the ranks. A gradient that some ranks lack counts as 0 there; one that all lack stays None.
 
-    `average` works in place on a list of tensors, and `read` brings a tensor to the host. Unless they are `widened`,
-    the gradients of half weights are half too.
+    `average` works in place on a list of tensors. Unless they are `widened`, the gradients of half weights are half.
     """
     if not storages:
         return
@@ -41,8 +40,8 @@ def average_gradients(
             present[index].zero_()
     average([*grads, present])
     if any(absent):
-        for storage, share in zip(storages, read(present), strict=True):
-            if not share:
+        for storage, fraction in zip(storages, to_host(present).tolist(), strict=True):
+            if not fraction:
                 storage.grad = None
 
 
@@ -50,7 +49,7 @@ def refuse_sparse_over_nccl(group: "torch.distributed.ProcessGroup", model: nn.M
     """`reduced` has the `id` of each weight whose gradient is averaged."""
     sparse = [weight for weight in sparse_weights(model) if weight.requires_grad and id(weight) in reduced]
     # A group that was made without naming a backend has one for each kind of device.
-    on_gpu = any(weight.is_cuda for weight in sparse) and "cuda:nccl" in torch.distributed.get_backend_config(group)
+    on_gpu = any(f"{x.device.type}:nccl" in torch.distributed.get_backend_config(group) for x in sparse)
     if on_gpu or (sparse and torch.distributed.get_backend(group) == "nccl"):
         raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
 

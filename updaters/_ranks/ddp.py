@@ -163,14 +163,15 @@ class DdpReducer(Reducer):
     def average(self, parameters: Parameters, widened: bool) -> None:
         storages = parameters.among(self._unreduced())
         mean = partial(all_reduce_mean, group=self.group, device=self._device)
-        average_gradients(parameters, storages, mean, Tensor.tolist)
+        average_gradients(parameters, storages, mean, self.ranks.to_host)
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 
     def reset(self, failed: bool) -> None:
         self._in_flight |= failed and self.ranks.many and self.will_reduce()
-        for wrapper in self._wrappers if failed else ():
-            _disarm(wrapper)
+        if failed:
+            for wrapper in self._wrappers:
+                _disarm(wrapper)
         self._forget_used()
         self._local = False
 

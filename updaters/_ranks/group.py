@@ -57,7 +57,7 @@ class GroupReducer(Reducer):
     def average(self, parameters: Parameters, widened: bool) -> None:
         parameters.drop_frozen_gradients()
         mean = partial(all_reduce_mean, group=self.group, device=self._device)
-        average_gradients(parameters, parameters.trained, mean, Tensor.tolist, widened)
+        average_gradients(parameters, parameters.trained, mean, self.ranks.to_host, widened)
 
 
 def _can_copy(tensor: Tensor) -> bool:

@@ -45,6 +45,10 @@ class Ranks:
             (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(rows, mine, group=group)
         return rows
 
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """For the result of a collective. The host waits."""
+        return tensor.cpu()
+
     def largest(self, value: Scalar) -> Scalar:
         return self._gather_scalars([value]).max() if self.many else value
 

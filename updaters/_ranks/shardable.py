@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch.distributed as dist
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import has_own_step, optimizer_params
 from .._base.tensors import is_dtensor
-from .._weights.owners import Owners
+from .._weights.placement import Placement
+from .owners import Owners
 from .reducer import Reducer
 
 # Each steps a tensor from that tensor's own gradient and state, and does not mind having no gradient at all.
@@ -54,12 +55,11 @@ _PER_TENSOR = {
 }
 
 
-def find_owners(
-    shard_state: bool | str, model: nn.Module, optimizers: Sequence[Optimizer], reducer: Reducer
-) -> Owners | None:
-    """None if every rank is to keep all the state."""
+def find_placement(
+    shard_state: bool | str, model: nn.Module, optimizers: Sequence[Optimizer], reducer: Reducer, device: torch.device
+) -> Placement:
     if not shard_state:
-        return None
+        return Placement()
     if reducer.gathers or any(map(is_dtensor, [*model.parameters(), *optimizer_params(optimizers)])):
         raise ValueError(
             "shard_state is for DDP and process_group. FSDP2 and tensor parallelism split the weights, and the "
@@ -71,7 +71,7 @@ def find_owners(
             "process_group=torch.distributed.group.WORLD."
         )
     if reducer.group is None or not reducer.ranks.many:
-        return None
+        return Placement()
     for optimizer in optimizers:
         name = type(optimizer).__name__
         if hasattr(optimizer, "consolidate_state_dict"):
@@ -83,7 +83,7 @@ def find_owners(
                 "Prodigy or L-BFGS, would be wrong. For those, leave shard_state out. If yours steps each tensor on "
                 "its own, pass shard_state='force'."
             )
-    return Owners(dist.get_rank(reducer.group), reducer.ranks.count, reducer.is_replicated)
+    return Owners(reducer, optimizers, device, forced=shard_state == "force")
 
 
 def _steps_each_tensor_alone(optimizer: Optimizer) -> bool:

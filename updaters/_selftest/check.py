@@ -17,7 +17,7 @@ from .cases import Case, sharded_cases, whole_cases
 from .machine import Machine
 from .problem import Model
 from .run import WrongResult, make_run
-from .shards import largest_share
+from .shards import largest_fraction
 from .table import Row
 
 _PATIENCE = timedelta(seconds=30)
@@ -58,7 +58,7 @@ def _row(case: Case, machine: Machine) -> Row:
     if row.verdict == table.RIGHT:
         with _stage(row, machine):
             if case.sharded_with:
-                row.share = largest_share(runs, machine)
+                row.share = largest_fraction(runs, machine)
             row.errors = {name: weight_error(case, machine.ranks, name, run) for name, run in runs.items()}
     if row.verdict == table.RIGHT and not case.sharded_with:
         with _stage(row, machine):

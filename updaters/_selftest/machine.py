@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..devices import import_xla, resolve_device
+from .._devices.xla_runtime import import_xla
+from ..devices import resolve_device
 
 _TIMEOUT = timedelta(minutes=3)
 

@@ -51,7 +51,7 @@ class _Trainer:
         self._wrapped = self._model if case.sharded_with == GROUP else machine.wrap(self._model)
         self._optimizers = problem.OPTIMIZERS[optimizer_name](list(self._model.parameters()))
         names = {each: name for name, each in self._model.named_parameters()}
-        self._names = [names[tensor] for _, tensor in self._stepped()]  # The updater may put masters in these places.
+        self._names = [names[tensor] for _, tensor in self._stepped()]
         scaler = {"init_scale": problem.INIT_SCALE, "growth_interval": problem.GROWTH_INTERVAL}
         self.updater: Updater = case.updater(
             self._wrapped,
@@ -102,11 +102,11 @@ class _Trainer:
         return {key: value.cpu() for key, value in self._model.state_dict().items()}
 
     def state_bytes(self) -> dict[str, int]:
-        """Counted in torch's optimizers, so that the updater is not asked about itself."""
+        """The optimizer's state is counted in torch's own tables, so that the updater is not asked about it."""
+        masters = {id(each.param): each.stepped for each in self.updater._run.parameters.masters.storages}
         sizes = {}
         for name, (optimizer, tensor) in zip(self._names, self._stepped(), strict=True):
-            master = [] if tensor is self._model.get_parameter(name) else [tensor]
-            held = [*master, *optimizer.state.get(tensor, {}).values()]
+            held = [masters.get(id(tensor)), *optimizer.state.get(tensor, {}).values()]
             sizes[name] = sum(each.nbytes for each in held if isinstance(each, Tensor))
         return sizes
 

@@ -4,11 +4,11 @@ from .machine import Machine
 from .run import Run, WrongResult
 
 
-def largest_share(runs: dict[str, Run], machine: Machine) -> float:
+def largest_fraction(runs: dict[str, Run], machine: Machine) -> float:
     """The most that one rank ends up with of all ranks' state, if the weights are equal and the state is split."""
     # One exchange comes before any verdict, so that no rank is left waiting for another.
     ranks = machine.gather({name: (run.checksums, run.state_bytes) for name, run in runs.items()})
-    shares = []
+    fractions = []
     for name, run in runs.items():
         sizes = {key: weight.numel() for key, weight in run.weights.items()}
         for index in range(len(run.checksums)):
@@ -16,8 +16,8 @@ def largest_share(runs: dict[str, Run], machine: Machine) -> float:
             if fault := _unequal_weights(checksums) or _unsplit_state(state_bytes, sizes):
                 raise WrongResult(f"With {name}, after window {index}, {fault}.")
         totals = [sum(each.values()) for each in state_bytes]
-        shares.append(max(totals) / sum(totals))
-    return max(shares)
+        fractions.append(max(totals) / sum(totals))
+    return max(fractions)
 
 
 def _unequal_weights(checksums: list[dict[str, int]]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..devices import cut_xla_graph
+from .._devices.xla_runtime import cut_xla_graph
 from .cases import Case
 from .machine import Machine
 

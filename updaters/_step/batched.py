@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from .._base.optimizers import State
 from .._base.scalars import Scalar
 from .._rules import Rule
-from .._weights.masters import mark_in_sync, write_to_model
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .stepper import Stepper
 from .table import Row, Rows, Table
 
@@ -22,7 +21,7 @@ _UNFIT = "has a gradient or state that is sparse, or of another shape, dtype, de
 
 class BatchStepper(Stepper, ABC):
     def __init__(
-        self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[Storage, Tensor]
+        self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[WeightStorage, Tensor]
     ) -> None:
         super().__init__(optimizer, parameters)
         self.rule = rule
@@ -48,7 +47,7 @@ class BatchStepper(Stepper, ABC):
         self.table.release()
         self._prepared = False
 
-    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+    def step(self, storages: list[WeightStorage], *, divisor: Scalar, skip: Tensor | None) -> None:
         batches, new_state = self.table.rows, self.table.new_state
         if storages is not self.storages:
             wanted = set(storages)
@@ -60,20 +59,16 @@ class BatchStepper(Stepper, ABC):
         torch.autograd.graph.increment_version([storage.param for storage in stepped])
         if new_state:
             done = set(stepped)
-            self.optimizer.state.update({x.optimizer_param: state for x, state in new_state.items() if x in done})
+            self.optimizer.state.update({x.param: state for x, state in new_state.items() if x in done})
         if self._parameters.masters:
-            for rows in batches:
-                if rows.storages[0].optimizer_param is not rows.storages[0].param:
-                    mark_in_sync(rows.storages)
-            if len(stepped) < len(storages):  # The user may have written to a master that has no gradient.
-                write_to_model(set(storages).difference(stepped))
+            self._parameters.masters.up_to_date.update(stepped)
 
     @abstractmethod
-    def why_unfit(self, storage: Storage) -> str | None:
+    def why_unfit(self, storage: WeightStorage) -> str | None:
         """What keeps a parameter from this step, whatever its gradient and state are like."""
 
     @abstractmethod
-    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+    def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
         """See `Fit`."""
 
     @abstractmethod

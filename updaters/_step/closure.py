@@ -10,9 +10,8 @@ from .._base.snapshot import Snapshot
 from .._gradients.sums import gradient_versions
 from .._gradients.update import Update
 from .._ranks.ranks import Ranks
-from .._weights.masters import write_to_model
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from ..scaler import LossScaler
 from .stepper import Stepper
 
@@ -52,13 +51,13 @@ class ClosureStepper(Stepper):
             self._scaler.load_state_dict(self._scaler_before)  # All the tries together count as one overflow.
         return update
 
-    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
-        first, snapshot, gradients = (
-            self._first,
-            Snapshot(self.optimizer),
-            gradient_versions(self._parameters.grad_owners),
-        )
-        calls = 0
+    def step(self, storages: list[WeightStorage], *, divisor: Scalar, skip: Tensor | None) -> None:
+        with self._lent(storages):
+            self._step(storages)
+
+    def _step(self, storages: list[WeightStorage]) -> None:
+        first, snapshot, calls = self._first, Snapshot(self.optimizer), 0
+        gradients = gradient_versions(self._parameters.grad_owners)
 
         @torch.no_grad()
         def closure() -> Tensor:
@@ -66,15 +65,15 @@ class ClosureStepper(Stepper):
             calls += 1
             if calls == 1 and not self._changed(snapshot, gradients):
                 return first.loss.clone()
-            write_to_model(storages)
-            update = self._evaluate_in_range()
-            if update.nonfinite:
-                first.skip_if(update.nonfinite, nonfinite=True)
-                first.grads.norms, first.culprit = update.grads.norms, update.culprit
-                first.pooled_loss = update.pooled_loss
-                raise _NonFiniteEvaluation
-            self._clip(update)
-            update.grads.expose_unscaled_grads(on_model=False)
+            with self._parameters.masters.taken_back():
+                update = self._evaluate_in_range()
+                if update.nonfinite:
+                    first.skip_if(update.nonfinite, nonfinite=True)
+                    first.grads.norms, first.culprit = update.grads.norms, update.culprit
+                    first.pooled_loss = update.pooled_loss
+                    raise _NonFiniteEvaluation
+                self._clip(update)
+                update.grads.expose_unscaled_grads()
             return update.loss
 
         try:
@@ -85,12 +84,10 @@ class ClosureStepper(Stepper):
             self.moved = False
             if not isinstance(error, _NonFiniteEvaluation):
                 raise
-        finally:
-            write_to_model(storages)
 
     def _changed(self, snapshot: Snapshot, gradients: object) -> bool:
         # Parameters are compared by value, because optimizers often write through `.data`.
         same = gradients == gradient_versions(self._parameters.grad_owners) and snapshot.unchanged(
-            [storage.optimizer_param for storage in self.storages]
+            [storage.stepped for storage in self.storages]
         )
         return bool(self._ranks.largest(float(not same)))

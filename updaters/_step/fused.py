@@ -1,8 +1,9 @@
 """torch's fused SGD, Adam and AdamW: when they are safe, and the two ways to call them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,18 +12,16 @@ from torch.optim import Optimizer
 from .._base.optimizers import State, rate_of
 from .._base.scalars import Flag, Scalar, as_tensor, is_one
 from .._base.tensors import HALF, is_dtensor, local
+from .._devices.traits import traits
 from .._gradients.update import Update
 from .._kernels.job import fills_memory, same_order
 from .._rules import Rule
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .batched import BatchStepper
-from .scratch import Float32Scratch
 from .stepper import Stepper
 from .table import Row, Rows
 
-# MPS has fused kernels too, but they ignore `grad_scale` and `found_inf`. Meta stands in for CUDA in tests.
-FUSED_DEVICES = {"cpu", "cuda", "meta"}
 # The square of a larger gradient is not a float32, and CUDA's fused Adam would make NaN weights of it.
 _LARGEST_NORM = 1e19
 _KIND = attrgetter("layout", "dtype", "device", "shape")
@@ -35,15 +34,15 @@ class FusedStepper(BatchStepper):
 
     def __init__(self, optimizer: Optimizer, rule: Rule, parameters: Parameters, device: torch.device) -> None:
         super().__init__(optimizer, rule, parameters, averages={})
-        self._device, self._scratch = device, Float32Scratch(self.storages)
+        self._device, self._masters = device, parameters.masters
 
-    def why_unfit(self, storage: Storage) -> str | None:
-        param = storage.optimizer_param
+    def why_unfit(self, storage: WeightStorage) -> str | None:
+        param = storage.stepped
         # Half weights only where the user chose this step, since it rounds differently.
         half = self.rule.fuses_all_tensors and all(group["fused"] for group in self.optimizer.param_groups)
         if param.dtype not in (torch.float32, torch.float64, *(HALF if half else ())):
             return f"is {param.dtype}"
-        if param.device.type not in FUSED_DEVICES or (is_dtensor(param) and not self.rule.fuses_all_tensors):
+        if not traits(param.device).has_fused_step or (is_dtensor(param) and not self.rule.fuses_all_tensors):
             return "is sharded or on another device"
         # A subclass that wraps other tensors has kernels of its own.
         wraps = hasattr(local(param), "__tensor_flatten__")
@@ -52,14 +51,14 @@ class FusedStepper(BatchStepper):
     def _finish_prepare(self) -> str | None:
         if self.table.new_state and not self.rule.fuses_all_tensors:
             return "some parameters have no state yet"
-        firsts = [rows.storages[0].optimizer_param for rows in self.table.rows]
+        firsts = [rows.storages[0].stepped for rows in self.table.rows]
         here = all(each.device.type == self._device.type for each in firsts)
         # `grad_scale` is a float32, which is too coarse for float64.
         self.can_divide = here and all(each.dtype is not torch.float64 for each in firsts)
         self.can_skip = here and not self.table.new_state  # A skipped first step must leave no state behind.
         return None
 
-    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+    def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
         """The kernels are silently wrong, or crash, unless all tensors are dense, of one shape and in one order."""
         stepped, grad = row["master" if "master" in row else "weight"], row["grad"]
         widens = "master" in row and grad.dtype in HALF
@@ -68,13 +67,14 @@ class FusedStepper(BatchStepper):
         for name, tensor in row.items():
             if name not in ("weight", "step") and not (widens and name == "grad") and not _lies_like(tensor, stepped):
                 return None
-        return stepped.device, row["weight"].dtype, grad.dtype, self._scratch.place(storage) if widens else None
+        bucket = self._masters.scratch.bucket_of(storage) if "master" in row else None
+        return stepped.device, row["weight"].dtype, grad.dtype, bucket
 
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
         scalars_on: dict[torch.device, State] = {}
         for rows in batches:
             group, tensors = self.optimizer.param_groups[rows.key.group], rows.tensors
-            if (device := rows.storages[0].optimizer_param.device) not in scalars_on:
+            if (device := rows.storages[0].stepped.device) not in scalars_on:
                 scalars_on[device] = {
                     "grad_scale": None if is_one(divisor) else as_tensor(divisor, device, torch.float32),
                     "found_inf": None if skip is None else as_tensor(skip, device, torch.float32),
@@ -85,10 +85,15 @@ class FusedStepper(BatchStepper):
             if "master" not in tensors:
                 self.rule.fused_step(group, tensors, **scalars)
             else:
-                with self._scratch.in_float32(rows.storages, tensors["grad"], tensors["master"]) as grads:
+                self._masters.merge_alike(rows.storages, tensors["weight"], tensors["master"])
+                with self._in_float32(rows.storages, tensors["grad"]) as (_, grads):
                     self.rule.fused_step(group, {**tensors, "weight": tensors["master"], "grad": grads}, **scalars)
                 torch._foreach_copy_(tensors["weight"], tensors["master"])
             self.moved = True
+
+    def _in_float32(self, storages: list[WeightStorage], grads: list[Tensor]) -> AbstractContextManager[Any]:
+        half = grads[0].dtype in HALF
+        return self._masters.scratch.copies(storages, grads, torch.float32) if half else nullcontext((None, grads))
 
 
 class FusedFlagStepper(Stepper):
@@ -114,7 +119,7 @@ class FusedFlagStepper(Stepper):
         with self._flags_set():
             super()._call_optimizer()
         if self._fused:  # torch's kernel writes without telling autograd.
-            stepped = [x.param for x in self.storages if x.param is x.optimizer_param and x.grad is not None]
+            stepped = [x.param for x in self.storages if x.param is x.stepped and x.grad is not None]
             torch.autograd.graph.increment_version(stepped)
 
     @contextmanager
@@ -140,7 +145,7 @@ class FusedFlagStepper(Stepper):
 def squares_would_overflow(update: Update) -> Flag:
     """Whether finite gradients are too large for torch's fused Adam."""
     norm, grads = update.norm, update.grads
-    on_gpu = isinstance(norm, Tensor) or grads.backend.device.type != "cpu"
+    on_gpu = isinstance(norm, Tensor) or traits(grads.backend.device).has_launches
     unbounded = on_gpu and not grads.has_float64 and update.bound > _LARGEST_NORM
     return unbounded and norm is not None and norm > _LARGEST_NORM
 

@@ -16,7 +16,7 @@ from .._kernels import reference
 from .._kernels.job import DTYPES, Batch, Job, Kernels, addresses_of, have_memory, is_dense
 from .._rules import Rule
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .batched import BatchStepper
 from .table import Row, Rows
 
@@ -31,7 +31,7 @@ class KernelStepper(BatchStepper):
         optimizer: Optimizer,
         rule: Rule,
         parameters: Parameters,
-        averages: Mapping[Storage, Tensor],
+        averages: Mapping[WeightStorage, Tensor],
         kernels: Kernels | None,
         device: torch.device,
     ) -> None:
@@ -44,17 +44,17 @@ class KernelStepper(BatchStepper):
         self.runs_user_code = any(self._hooks)
         self.can_divide = self.can_split = not self.runs_user_code
         self._ema_rate: float | None = None
-        self._disjoint_addresses: dict[Storage, int] = {}
+        self._disjoint_addresses: dict[WeightStorage, int] = {}
 
-    def move_averages(self, rate: float) -> list[Storage]:
+    def move_averages(self, rate: float) -> list[WeightStorage]:
         self._ema_rate = rate
         return [storage for rows in self.table.rows if "ema" in rows.tensors for storage in rows.storages]
 
-    def why_unfit(self, storage: Storage) -> str | None:
+    def why_unfit(self, storage: WeightStorage) -> str | None:
         param = storage.param
         if param.dtype not in DTYPES:
             return f"is {param.dtype}"
-        if param.dtype in HALF and self._parameters.storage_class(self.optimizer) is Storage:
+        if param.dtype in HALF and self._parameters.storage_class(self.optimizer) is WeightStorage:
             return "is in half precision and has no master"
         return None if is_dense(local(param)) else "is not a plain tensor that is dense in memory"
 
@@ -66,7 +66,7 @@ class KernelStepper(BatchStepper):
         self._run(self._hooks[0])
         return bool(self._hooks[0])
 
-    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+    def step(self, storages: list[WeightStorage], *, divisor: Scalar, skip: Tensor | None) -> None:
         super().step(storages, divisor=divisor, skip=skip)
         self._run(self._hooks[1])
 
@@ -90,7 +90,7 @@ class KernelStepper(BatchStepper):
             return f"{self._parameters.name_of(stepped[found[0]].param)} shares its memory with another parameter"
         return None
 
-    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+    def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
         settings, weight, grad = self.rule.settings(group), row["weight"], row["grad"]
         if "ema" in row and not Job(settings, **{**row, "grad": weight}).fits():
             del row["ema"]
@@ -111,7 +111,7 @@ class KernelStepper(BatchStepper):
         if self._ema_rate is None and "ema" in tensors:
             tensors, addresses = {name: column for name, column in tensors.items() if name != "ema"}, None
         addresses = addresses or addresses_of(tensors)
-        return Batch(settings, tensors, addresses, rows.sizes, rows.first_step, rows.storages[0].model_write_wins)
+        return Batch(settings, tensors, addresses, rows.sizes, rows.first_step, model_write_wins=True)
 
     def _run_kernels(self, batches: list[Batch], divisor: Scalar, skip: Tensor | None) -> None:
         launches = defaultdict(list)
@@ -131,4 +131,5 @@ class KernelStepper(BatchStepper):
 
     def _run(self, hooks: Hooks) -> None:
         for hook in hooks:
-            hook(self.optimizer, (self.optimizer,), {})
+            with self._parameters.masters.lent():
+                hook(self.optimizer, (self.optimizer,), {})

@@ -9,23 +9,24 @@ from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from .._base.optimizers import State, is_torchs_own, rate_of, step_hooks
 from .._base.scalars import Scalar
 from .._base.tensors import is_dtensor
+from .._devices.traits import traits
 from .._kernels.job import Batch, Settings, addresses_of
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .kernels import KernelStepper
 from .table import Row, Rows
 
-# In elements. On a GPU, matrices of one shape share their two passes up to this size, which spares launches.
-_BUCKETS = {"cuda": 2**24}
+# In elements. On a GPU, matrices of one shape take their two passes together, up to this size.
+_BUCKET = 2**24
 _MOMENTUM_FIELDS = ("grad", "exp_avg", "exp_avg_scale")
 
 
 class MuonStepper(KernelStepper):
     """Both passes are the kernels' SGD. No float32 copy of a matrix or of its gradient is ever made."""
 
-    def why_unfit(self, storage: Storage) -> str | None:
+    def why_unfit(self, storage: WeightStorage) -> str | None:
         return "is sharded, and Muon needs whole matrices" if is_dtensor(storage.param) else super().why_unfit(storage)
 
-    def _fit(self, storage: Storage, group: State, row: Row) -> object:
+    def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
         fit = None if is_dtensor(storage.param) else super()._fit(storage, group, row)
         return None if fit is None else (fit, storage.param.shape)
 
@@ -34,12 +35,13 @@ class MuonStepper(KernelStepper):
         frees = all(is_torchs_own(each) and not any(step_hooks(each)) for each in self._parameters.optimizers)
         for rows in sorted((rows for rows in batches if not rows.key.empty), key=lambda rows: rows.sizes[0]):
             batch, group = self._batch(rows), self.optimizer.param_groups[rows.key.group]
-            count = max(_BUCKETS.get(batch.tensors["weight"][0].device.type, 0) // rows.sizes[0], 1)
+            count = max(_BUCKET // rows.sizes[0], 1) if traits(rows.storages[0].param.device).has_launches else 1
             for part in (slice(start, start + count) for start in range(0, len(rows.storages), count)):
                 directions = self._move_momentum(batch, part, divisor, skip)
                 self.moved = True
-                for at in range(len(rows.storages))[part] if frees else ():
-                    rows.tensors["grad"][at] = rows.storages[at].grad = None
+                if frees:
+                    for at in range(len(rows.storages))[part]:
+                        rows.tensors["grad"][at] = rows.storages[at].grad = None
                 for direction in directions:
                     options = group["ns_coefficients"], group["ns_steps"], group["eps"]
                     direction.copy_(_zeropower_via_newtonschulz(direction, *options))

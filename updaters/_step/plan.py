@@ -8,17 +8,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base.optimizers import State, is_torchs_own, step_hooks
+from .._devices.traits import traits
 from .._kernels.loader import KernelLookup
 from .._rules import KNOWN_OPTIMIZERS, MuonRule, rule_of
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .batched import BatchStepper
-from .fused import FUSED_DEVICES, FusedFlagStepper, FusedStepper
+from .fused import FusedFlagStepper, FusedStepper
 from .kernels import KernelStepper
 from .stepper import Stepper
 
 _CHOICES = ("fused", "foreach", "differentiable", "amsgrad")
-NO_AVERAGES: Mapping[Storage, Tensor] = {}
+NO_AVERAGES: Mapping[WeightStorage, Tensor] = {}
 
 
 class StepOptions(NamedTuple):
@@ -27,8 +28,8 @@ class StepOptions(NamedTuple):
     fuse: bool | str
     lookup: KernelLookup
     device: torch.device
-    averages: Mapping[Storage, Tensor]
-    """The tensors of an EMA that our kernels may move."""
+    averages: Mapping[WeightStorage, Tensor]
+    """The moving averages that our kernels may move."""
 
 
 class Plan:
@@ -122,8 +123,8 @@ class Plan:
         optimizer, parameters, groups = self._optimizer, self._parameters, self._optimizer.param_groups
         wanted = [at for at, x in enumerate(groups) if x.get("fused") or (self.options.fuse and _may_fuse(x))]
         asked = any(group.get("fused") for group in groups)
-        devices = {storage.param.device.type for storage in self._storages if storage.param.requires_grad}
-        may_fuse = self._is_elementwise and (asked or len(wanted) == len(groups)) and devices <= FUSED_DEVICES
+        fusable = all(traits(x.param.device).has_fused_step for x in self._storages if x.param.requires_grad)
+        may_fuse = self._is_elementwise and (asked or len(wanted) == len(groups)) and fusable
         if self._rule is None or not may_fuse:
             return [Stepper(optimizer, parameters)]
         fused = FusedStepper(optimizer, self._rule, parameters, self.options.device)
@@ -148,8 +149,8 @@ class Plan:
             return
         moments = {key for group in self._optimizer.param_groups for key in self._rule.moments(group)}
         for storage in self._storages:
-            for key, value in self._optimizer.state.get(storage.optimizer_param, {}).items():
-                shape = storage.optimizer_param.shape
+            for key, value in self._optimizer.state.get(storage.param, {}).items():
+                shape = storage.param.shape
                 if key in moments and isinstance(value, Tensor) and value.shape != shape and storage.grad is not None:
                     raise RuntimeError(
                         f"The size of the optimizer's {key}, {tuple(value.shape)}, must match the size of "

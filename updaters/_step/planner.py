@@ -4,7 +4,6 @@ from itertools import zip_longest
 
 from .._base.tensors import overlapping
 from .._gradients.scaled import Group, Groups
-from .._weights.masters import merge_model_writes
 from .._weights.parameters import Parameters
 from .plan import Plan, StepOptions
 from .stepper import Stepper
@@ -14,14 +13,14 @@ class Planner:
     """Keeps a plan for each optimizer, and makes a new one when it no longer holds. A copy starts anew."""
 
     def __init__(self, parameters: Parameters) -> None:
-        self._parameters, self.plans, self._version = parameters, list[Plan](), -1
+        self.parameters, self.plans, self._version = parameters, list[Plan](), -1
 
     def __reduce__(self) -> tuple[type, tuple[Parameters]]:
-        return type(self), (self._parameters,)
+        return type(self), (self.parameters,)
 
     def steppers(self, options: StepOptions) -> list[Stepper]:
         """One for each optimizer, ready for this update's gradients."""
-        parameters = self._parameters
+        parameters = self.parameters
         if not self.plans or not all(plan.still_holds(options) for plan in self.plans):
             parameters.refresh()
             self.plans = [
@@ -37,22 +36,22 @@ class Planner:
             return stepper
         plan.release()
         if after_user_code:
-            self._parameters.refresh()
-            merge_model_writes(self._parameters.masters, keep_edits=True)
+            self.parameters.refresh()
+            self.parameters.masters.start_anew()
             if not plan.still_holds(plan.options):
-                plan = self.plans[index] = Plan(stepper.optimizer, self._parameters, plan.options)
+                plan = self.plans[index] = Plan(stepper.optimizer, self.parameters, plan.options)
         return plan.stepper(again=True)
 
     def expected(self, options: StepOptions) -> list[Plan]:
         """New plans, which are not kept. This works before the storages are attached."""
-        return [Plan(optimizer, self._parameters, options) for optimizer in self._parameters.optimizers]
+        return [Plan(optimizer, self.parameters, options) for optimizer in self.parameters.optimizers]
 
     def checked_gradients(self) -> Groups | None:
         """All gradients, sorted for their norm, if the guards of the last update's steppers vouch for them.
 
         That spares the norm a look of its own at each gradient. Nothing may replace one between here and the step.
         """
-        if not self.plans or self._version != self._parameters.version:
+        if not self.plans or self._version != self.parameters.version:
             return None
         groups: Groups = {}
         for plan in self.plans:

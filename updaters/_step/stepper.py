@@ -1,7 +1,7 @@
-"""The interface of a step, and its plain key: the optimizer's own `step()`."""
+"""The interface of a step, and its plainest kind: the optimizer's own `step()`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,9 +11,8 @@ from .._base.optimizers import is_torchs_own, step_hooks
 from .._base.scalars import FLOAT32_MAX, Scalar
 from .._rules import RULES
 from .._weights.counters import place_counters
-from .._weights.masters import write_to_model
 from .._weights.parameters import Parameters
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .table import Rows
 from .user_code import UserCode
 
@@ -47,7 +46,7 @@ class Stepper:
         """Look at this update's gradients and state, perhaps `again`. Returns the reason if it cannot take them."""
         return None
 
-    def move_averages(self, rate: float) -> list[Storage]:
+    def move_averages(self, rate: float) -> list[WeightStorage]:
         """Move the plan's averages in this update's step, where it can. Returns the parameters that those belong to."""
         return []
 
@@ -58,27 +57,29 @@ class Stepper:
     def release(self) -> None:
         """Let go of what `prepare` has collected."""
 
-    def step(self, storages: list[Storage], *, divisor: Scalar, skip: Tensor | None) -> None:
+    def step(self, storages: list[WeightStorage], *, divisor: Scalar, skip: Tensor | None) -> None:
         """Step these parameters, and leave the model's weights up to date."""
-        with self._restricted_to(storages), self._stepping(storages):
+        with self._restricted_to(storages), self._lent(storages), self._stepping(storages):
             self._call_optimizer()
 
+    def _lent(self, storages: list[WeightStorage]) -> AbstractContextManager[None]:
+        return self._parameters.masters.lent(None if self.runs_user_code else storages)
+
     @contextmanager
-    def _stepping(self, storages: list[Storage]) -> Iterator[None]:
+    def _stepping(self, storages: list[WeightStorage]) -> Iterator[None]:
         """Around the optimizer's own `step()`."""
-        versions = [storage.optimizer_param._version for storage in storages]
+        versions = [storage.stepped._version for storage in storages]
 
         def wrote() -> bool:
-            return versions != [storage.optimizer_param._version for storage in storages]
+            return versions != [storage.stepped._version for storage in storages]
 
         try:
-            with self._user_code.around_step(storages, wrote) if self.runs_user_code else nullcontext():
+            with self._user_code.around_step(wrote) if self.runs_user_code else nullcontext():
                 with torch.enable_grad():
                     yield
                 self.moved = True
         finally:
             self.moved = self.moved or (self.runs_user_code and self._user_code.stepped) or wrote()
-            write_to_model(storages)
 
     def _call_optimizer(self) -> None:
         if type(self.optimizer) in RULES and RULES[type(self.optimizer)].counts_steps:
@@ -86,11 +87,11 @@ class Stepper:
         self.optimizer.step()
 
     @contextmanager
-    def _restricted_to(self, storages: list[Storage]) -> Iterator[None]:
+    def _restricted_to(self, storages: list[WeightStorage]) -> Iterator[None]:
         groups = [] if storages is self.storages else [(x, x["params"]) for x in self.optimizer.param_groups]
         try:
             for group, params in groups:
-                wanted = {id(storage.optimizer_param) for storage in storages}
+                wanted = {id(storage.param) for storage in storages}
                 group["params"] = [param for param in params if id(param) in wanted]
             yield
         finally:

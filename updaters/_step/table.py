@@ -13,12 +13,12 @@ from .._base.guards import Guard, all_hold, make_guard
 from .._base.optimizers import State
 from .._base.tensors import is_dtensor, local
 from .._rules import Rule
-from .._weights.storage import Storage, gradients
+from .._weights.storage import WeightStorage, gradients
 
 Row = dict[str, Any]
 """One parameter's tensors, by the names of the fields of `Job`. Of a DTensor it has this rank's part."""
 
-Fit = Callable[[Storage, State, Row], object]
+Fit = Callable[[WeightStorage, State, Row], object]
 """Takes a parameter, its group and its row. Returns None if the step cannot take them, or else a key.
 
 Only rows with equal keys are put together. It may take `ema` out of the row, or put a copy in the place of `grad`.
@@ -43,7 +43,7 @@ class BatchKey(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Rows:
     key: BatchKey
-    storages: list[Storage]
+    storages: list[WeightStorage]
     guards: list[Guard]
     sizes: list[int]
     tensors: dict[str, list[Any]]
@@ -64,12 +64,12 @@ class Table:
     Each row has its own guard, so it costs nothing that only some parameters have a gradient.
     """
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, by_id: Mapping[int, Storage], averages: Mapping) -> None:
+    def __init__(self, optimizer: Optimizer, rule: Rule, by_id: Mapping[int, WeightStorage], averages: Mapping) -> None:
         self._optimizer, self._rule, self._averages = optimizer, rule, averages
         self._groups = [[by_id[id(param)] for param in group["params"]] for group in optimizer.param_groups]
-        self._guard_of: dict[tuple[int, Storage], tuple[BatchKey, Guard, int]] = {}
+        self._guard_of: dict[tuple[int, WeightStorage], tuple[BatchKey, Guard, int]] = {}
         self._sections: list[Rows] = []  # The rows that have a guard, without their gradients and state.
-        self._unfit: list[tuple[int, Storage]] = []
+        self._unfit: list[tuple[int, WeightStorage]] = []
         self._unguarded = [storage for group in self._groups for storage in group]
         self.release()
 
@@ -77,7 +77,7 @@ class Table:
         """Let go of this update's tensors."""
         self.rows: list[Rows] = []
         """Those of the parameters that have a gradient."""
-        self.new_state: dict[Storage, State] = {}
+        self.new_state: dict[WeightStorage, State] = {}
         """To be stored once the update is real."""
 
     def collect_if_unchanged(self) -> bool:
@@ -91,7 +91,7 @@ class Table:
         self.rows = [rows for rows in found if rows and rows.storages]
         return True
 
-    def check_and_collect(self, fit: Fit, groups: Iterable[int]) -> Storage | None:
+    def check_and_collect(self, fit: Fit, groups: Iterable[int]) -> WeightStorage | None:
         """Check each row of these groups that has a gradient, and collect `rows`. Returns the first that is unfit."""
         self.release()
         new_state, grads, guards = {}, {}, dict[object, Guard]()
@@ -103,7 +103,7 @@ class Table:
             group = self._optimizer.param_groups[index]
             if (state := storage.prepare_state(self._rule, group)) is not None:
                 new_state[storage] = state
-            state = state or self._optimizer.state.get(storage.optimizer_param) or _NO_STATE
+            state = state or self._optimizer.state.get(storage.param) or _NO_STATE
             keys = storage.state_keys(self._rule, group)
             row: Row = self._own_tensors(storage) | {"grad": storage.grad} | {keys[x]: state.get(x) for x in keys}
             row = {name: local(tensor) for name, tensor in row.items()}
@@ -112,14 +112,14 @@ class Table:
                 return storage
             grads[storage] = row["grad"]
             layout = tuple((type(x), x.dtype, x.device, x.shape, x.stride(), x.requires_grad) for x in row.values())
-            # Rows share their guards, since many small allocations between the gradients would fragment the heap.
+            # Alike rows get one guard, since many small allocations between the gradients would fragment the heap.
             guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
             size, sharded = row["weight"].numel(), is_dtensor(storage.param)
             key = BatchKey(index, tuple(keys.items()), len(state), tuple(row), sharded, not size, fits)
             self._guard_of[index, storage] = key, guard, size
         self._sort_into_sections()
         self.new_state = new_state
-        states = {**self._optimizer.state, **{storage.optimizer_param: state for storage, state in new_state.items()}}
+        states = {**self._optimizer.state, **{storage.param: state for storage, state in new_state.items()}}
         for rows in filter(None, (self._collect(section, states) for section in self._sections)):
             rows.tensors["grad"] = [grads[storage] for storage in rows.storages]
             new = rows.select([storage in new_state for storage in rows.storages])
@@ -128,9 +128,9 @@ class Table:
             self.rows += [each for each in (old, new) if each.storages]
         return None
 
-    def _own_tensors(self, storage: Storage) -> Row:
+    def _own_tensors(self, storage: WeightStorage) -> Row:
         """Those that stay the same objects for as long as the plan holds."""
-        row = {"weight": storage.param, "master": storage.optimizer_param, "ema": self._averages.get(storage)}
+        row = {"weight": storage.param, "master": storage.stepped, "ema": self._averages.get(storage)}
         return {name: x for name, x in row.items() if x is not None and (name == "weight" or x is not storage.param)}
 
     def _sort_into_sections(self) -> None:
@@ -157,7 +157,7 @@ class Table:
             rows = rows.select(present)
         tensors = rows.tensors
         if key.state_keys and rows.storages:
-            entries = list(map(states.get, tensors.get("master") or tensors["weight"], repeat(_NO_STATE)))
+            entries = list(map(states.get, tensors["weight"], repeat(_NO_STATE)))
             if set(map(len, entries)) != {key.state_length}:
                 return None
             for name, field in key.state_keys:

@@ -2,38 +2,44 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import cast
 
 from torch import Tensor
 
 from .._base.scalars import FLOAT32_MAX, reaches
 from .._gradients.update import Update
 from .._rules import RULES
-from .._weights.storage import Storage
+from .._weights.storage import WeightStorage
 from .fused import FusedStepper, squares_would_overflow
 from .planner import Planner
 from .stepper import Stepper
 
-Portions = Callable[[Stepper], Iterable[list[Storage]]]
+Portions = Callable[[Stepper], Iterable[list[WeightStorage]]]
 """Gives a stepper's parameters in the portions that they are to be stepped in."""
 
 
-def skip_if_too_large(update: Update, steppers: list[Stepper], sharded: bool) -> None:
-    """Skip if a kernel would overflow. With `sharded` state the ranks' steppers may differ, so the strictest counts."""
+def skip_if_too_large(update: Update, steppers: list[Stepper], strictest: bool) -> None:
+    """Skip if a kernel would overflow. Where the ranks' steppers may differ, the `strictest` has to count."""
     if not update.checks_finite:
         return
     squaring = [each for each in steppers if (rule := RULES.get(type(each.optimizer))) and rule.squares_gradients]
-    if any(sharded or each.name == FusedStepper.name for each in squaring):
+    if any(strictest or each.name == FusedStepper.name for each in squaring):
         update.skip_if(squares_would_overflow(update), nonfinite=True)
-    largest = FLOAT32_MAX if sharded else min((each.largest_divisor for each in steppers), default=math.inf)
+    largest = FLOAT32_MAX if strictest else min((each.largest_divisor for each in steppers), default=math.inf)
     divisor, unread_clip = update.grads.divisor, isinstance(update.clip_norm, Tensor)
     if unread_clip and isinstance(divisor, Tensor) and largest < math.inf and not update.grads.has_float64:
         update.skip_if(reaches(divisor, largest), nonfinite=True)
 
 
+def skips_on_device(update: Update, steppers: list[Stepper]) -> bool:
+    """Whether the steps can read the skip flag themselves, where the host has not seen it."""
+    return isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers)
+
+
 def take_step(update: Update, steppers: list[Stepper], planner: Planner, portions: Portions | None) -> None:
     """Step, unless the update is skipped. An exception that comes after weights have moved goes to `update.error`."""
-    divisor, update.error = update.grads.divisor, None
-    skip = update.skip if isinstance(update.skip, Tensor) and all(each.can_skip for each in steppers) else None
+    divisor = update.grads.divisor
+    skip = cast(Tensor, update.skip) if skips_on_device(update, steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
         return
     divided, user_code_ran = _divide_beforehand(update, steppers), False
@@ -70,6 +76,6 @@ def _divide_beforehand(update: Update, steppers: list[Stepper]) -> set[Stepper]:
         part = grads.part(list(dict.fromkeys(storage for each in divided for storage in each.storages)))
         part.divide()
         if exposed:
-            part.expose_unscaled_grads(on_model=False)
+            part.expose_unscaled_grads()
         grads.exposed |= exposed
     return set(divided)

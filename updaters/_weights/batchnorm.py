@@ -14,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from .._base.guards import same_objects
+from .._base.optimizers import State
+from .._base.parts import Commit, Load
+from .._base.saved import read_all
 from .._base.scalars import Flag, Scalar, finite
 from .._base.tensors import for_each, is_dtensor
-from .model import Place, swapped
+from .model import Place, plain_names, swapped
 
 # A statistic has jumped if one window took it beyond this many times its old size plus 1.
 _JUMP = 10
@@ -36,14 +39,14 @@ class RunningStats:
             for name, buffer in module.named_buffers(recurse=False)
             if name in STATISTICS and not is_dtensor(buffer)
         ]
-        self._layers = list(dict.fromkeys(module for module, _ in found))
+        self._model, self._layers = model, list(dict.fromkeys(module for module, _ in found))
         self._places: list[Place] = [(module._buffers, name) for module, name in found]  # type: ignore[misc]
         self._seen: list[object] = []
         self._groups: list[list[Tensor]] = []
         self._ids: list[int] = []
         self._saved: list[Tensor] = []
         self._provisional = self._resumes_window = False
-        self.load_state_dict([], open_window=False)
+        self._restart([], open_window=False)
         self._watch_loads()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,15 +98,6 @@ class RunningStats:
         if keep and write:  # An update has ended.
             self._provisional = self._resumes_window = False
 
-    def as_saved(self) -> dict[int, Tensor]:
-        """Each buffer's value at the last update, by its `id`, in float32 or wider."""
-        values: dict[int, Tensor] = {}
-        for buffers, saved in zip(self._buffers(), self._saved, strict=False):
-            if sum(sizes := _sizes(buffers)) == len(saved):
-                wide = saved.to(torch.promote_types(saved.dtype, torch.float32))
-                values.update(zip(map(id, buffers), wide.split(sizes), strict=True))
-        return values
-
     @torch.inference_mode(False)
     def as_of_now(self, fn: Callable[..., object]) -> Callable[..., object]:
         """`fn`, made to see the statistics as they are now, since a deferred call follows the next forward pass."""
@@ -113,10 +107,21 @@ class RunningStats:
             copies += zip(some, torch._foreach_mul([table[name] for table, name in some], 1), strict=True)
         return partial(_call_with, copies, fn) if copies else fn
 
-    def state_dict(self) -> list[Tensor]:
-        return list(self._saved)
+    def state(self) -> State:
+        """`names` are those of the buffers, in their order in the flat `values`."""
+        names = {id(buffer): name for name, buffer in self._model.named_buffers()}
+        wrapped = [names.get(id(buffer), "") for buffers in self._buffers() for buffer in buffers]
+        return {"names": plain_names(self._model, wrapped), "values": list(self._saved)}
 
-    def load_state_dict(self, saved: list[Tensor], open_window: bool) -> None:
+    def check(self, saved: State | None, load: Load) -> Commit:
+        values = read_all(saved["values"]) if saved and saved["names"] in (None, self.state()["names"]) else []
+        if not all(type(each) is Tensor and not each.is_sparse for each in values):
+            raise ValueError("its running_stats are not plain tensors")
+        for each in values:
+            load.inspect("running_stats", each)
+        return partial(self._restart, values, open_window=load.tree.get("window") is not None)
+
+    def _restart(self, saved: list[Tensor], open_window: bool) -> None:
         """Without values that fit, start from the model as it is."""
         groups = self._buffers()
         self._saved, self._versions = list(map(torch.cat, groups)), self._read_versions()

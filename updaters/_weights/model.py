@@ -1,20 +1,15 @@
 """The model as the user gave it: whether it belongs to the optimizer, where it runs, and a look inside it."""
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.checks import as_tuple, brief
-from .._base.optimizers import optimizer_params
+from .._base.optimizers import is_ours, optimizer_params
 from .._base.tensors import is_dtensor
-from .eight_bit import has_eight_bits
-from .masters import is_master
-from .owners import is_sharded
 
 Model = nn.Module | Sequence[nn.Module] | None
 Place = tuple[dict[str, Tensor], str]
@@ -38,10 +33,10 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
     module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), optimizer_params(optimizers)
     if not held:
         raise ValueError("optimizer has no parameters. Build it from model.parameters().")
-    if any(map(is_master, held)) or any(has_eight_bits(each) or is_sharded(each) for each in optimizers):
+    if any(map(_has_updater, optimizers)):
         raise ValueError(
-            "optimizer already holds the master weights or the 8-bit state of another updater, or its sharded state, "
-            "and an optimizer has one updater. Keep using that one, or call its close() first."
+            "Another updater keeps master weights for this optimizer, or its state in another format or place, and an "
+            "optimizer has one updater. Keep using that one, or call its close() first."
         )
     if trains_none_of(module, held):
         raise ValueError(
@@ -49,6 +44,11 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
             "and pass as model the module that holds what it trains, or None if no module does."
         )
     return module, optimizers
+
+
+def _has_updater(optimizer: Optimizer) -> bool:
+    tables = (getattr(optimizer, f"_optimizer_{name}_pre_hooks", {}) for name in ("step", "state_dict"))
+    return any(is_ours(hook) for table in tables for hook in table.values())
 
 
 def trains_none_of(model: nn.Module, tensors: Sequence[Tensor]) -> bool:
@@ -115,27 +115,15 @@ def places(model: nn.Module) -> list[Place]:
     return [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
 
 
-def load_entries(module: nn.Module, entries: Mapping[str, Any], undo: ExitStack | None = None) -> list[str]:
-    """Load some entries of a `state_dict()`, and run the load hooks. Returns the keys that the module did not take.
-
-    The module gets its own values for the rest, and its `_metadata`, so the load looks like any other to it.
-    """
-    state = module.state_dict()
-    if undo is not None:
-        undo.callback(load_entries, module, copy.deepcopy({key: state[key] for key in entries}))
-    state.update(entries)
-    return [key for key in module.load_state_dict(state, strict=False).unexpected_keys if key in entries]
-
-
 @contextmanager
-def swapped(stand_ins: Iterable[tuple[Place, Tensor]]) -> Iterator[None]:
+def swapped(others: Iterable[tuple[Place, Tensor]]) -> Iterator[None]:
     """Show other tensors in some of a model's places for a while."""
-    swaps = [(table, name, table[name], stand_in) for (table, name), stand_in in stand_ins]
+    swaps = [(table, name, table[name], other) for (table, name), other in others]
     try:
-        for table, name, _, stand_in in swaps:
-            table[name] = stand_in
+        for table, name, _, other in swaps:
+            table[name] = other
         yield
     finally:
-        for table, name, original, stand_in in swaps:
-            if table[name] is stand_in:
+        for table, name, original, other in swaps:
+            if table[name] is other:
                 table[name] = original

@@ -1,7 +1,7 @@
 """All the tensors that an updater trains."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,57 +11,56 @@ from torch.optim import Optimizer
 
 from .._base.guards import Guard, holds, make_guard, same_objects
 from .._base.optimizers import optimizer_params
-from .._base.tensors import is_dtensor, overlapping
+from .._base.parts import Load
+from .._base.tensors import is_dtensor
 from .._base.warnings import Warner
 from .counters import give_counters_back
-from .eight_bit import EightBitStorage
-from .forwarding import any_forwarded
-from .masters import MasterStorage
-from .model import trains_none_of
-from .owners import Owners, mark_sharded, mark_whole
-from .remote import REMOTE
-from .storage import HasGrad, Storage
+from .eight_bit.storage import EightBitStorage
+from .masters.masters import Masters
+from .masters.methods import unwrap_methods, wrap_methods
+from .masters.storage import MasterStorage
+from .model import plain_names, trains_none_of
+from .placement import Placement
+from .storage import HasGrad, WeightStorage
 
 
-def storage_classes(master_weights: bool | None, state_bits: int) -> list[type[Storage]]:
+def storage_classes(master_weights: bool | None, state_bits: int) -> list[type[WeightStorage]]:
     """Those that the fields ask for. An optimizer gets the first that serves it."""
-    wanted = {EightBitStorage: state_bits == 8, MasterStorage: master_weights is not False, Storage: True}
+    wanted = {EightBitStorage: state_bits == 8, MasterStorage: master_weights is not False, WeightStorage: True}
     return [cls for cls in wanted if wanted[cls]]
 
 
 class Parameters:
-    """One `Storage` for each tensor that the optimizers step. Nothing of the user's changes before `refresh`."""
+    """One `WeightStorage` for each tensor that the optimizers step. Nothing of the user's changes before `refresh`."""
 
     def __init__(
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
-        classes: list[type[Storage]],
+        classes: list[type[WeightStorage]],
         warner: Warner,
-        exposed: bool = False,
+        exposed: bool,
+        runs_ahead: bool,
     ) -> None:
         """`exposed` says that the user's code will get the gradients."""
         self.model, self.optimizers, self._classes, self.warner = model, optimizers, classes, warner
         masters = MasterStorage in classes
         self._served = [next(cls for cls in classes if cls.serves(each, masters, exposed)) for each in optimizers]
         self.needs_kernels = any(cls.needs_kernels for cls in self._served)
-        formats = [cls.format_of(each) for cls, each in zip(self._served, optimizers, strict=True)]
-        self.format = max(formats, key=lambda each: each["version"])
-        self.owners: Owners | None = None
-        """Set for `shard_state` on several ranks, before the first `refresh`."""
-        self.storages = [Storage(tensor, each) for each in optimizers for tensor in optimizer_params([each])]
+        self.placement = Placement()
+        """It may be replaced before the first `refresh`."""
+        self.storages = [WeightStorage(tensor, each) for each in optimizers for tensor in optimizer_params([each])]
         """In the optimizers' order, each once."""
-        self.halves: list[Storage] = []
+        self.halves: list[WeightStorage] = []
         """Those whose gradients add up in float32, apart from the parameter's own."""
-        self.masters: list[MasterStorage] = []
-        """Also those that have left their optimizer, and may come back."""
-        self.remote: list[Storage] = []
+        self.masters = Masters(optimizers, runs_ahead)
+        self.remote: list[WeightStorage] = []
         """Those that another rank owns."""
-        self.trained: list[Storage] = []
+        self.trained: list[WeightStorage] = []
         """Those that require a gradient, or did at some time in this window."""
         self._thawed = self.trained
-        self.by_id: dict[int, Storage] = {}
-        """By the `id` of the model's parameter, and by that of the optimizer's."""
+        self.by_id: dict[int, WeightStorage] = {}
+        """By the `id` of the model's parameter, and by that of its master."""
         self._index()
         self.repeated = len(self.by_id) < len(self.storages)
         """Whether some tensor is stepped twice."""
@@ -71,10 +70,10 @@ class Parameters:
         """If False, a parameter that turns out to be float16 gets a warning."""
         self._listed: list[Tensor] = []  # The optimizers' tensors, as `_guard` last saw them.
         self._counts: list[int] = []
-        self._guarded: list[Tensor] = []
         self._guard: Guard | None = None
         self._state_sizes: list[int] = []
-        self._named = False
+        self._named = -1  # The version at which the storages got their names.
+        self._names: tuple[list[str], list[str]] = [], []  # With the wrappers' prefixes, and without.
         self.check(exposed)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +84,7 @@ class Parameters:
         vars(self).update(state)
         self._index()
         if self._listed:  # Or they were never attached, or are no longer.
-            self._attach([*self.storages, *self.masters])
+            self._attach(self._everyone())
 
     @property
     def sharded(self) -> bool:
@@ -99,11 +98,13 @@ class Parameters:
 
     def refresh(self) -> None:
         """Catch up with `add_param_group`, and with layers that were unfrozen, cast, initialised or resized."""
+        if self.masters.busy:
+            return
         same = same_objects(optimizer_params(self.optimizers), self._listed)
-        if not (same and self._counts == self._count_params() and holds(self._guard, self._guarded)):
+        if not (same and self._counts == self._count_params() and holds(self._guard, self._listed)):
             self.rebuild()
-        if self.masters or self.remote:
-            self._drop_stray_state()
+        if self.remote:
+            self._drop_remote_state()
 
     def start_window(self) -> None:
         self.trained = self._thawed
@@ -111,27 +112,29 @@ class Parameters:
     def rebuild(self, thawed: Collection[int] = ()) -> None:
         """A frozen parameter is stored as torch stores it, unless its `id` is among `thawed`."""
         self.check()
-        if self.owners:
-            self._deal(self.owners, thawed)
-            thawed = {*thawed, *self.owners.dealt}  # Once it has an owner, all ranks go on storing it alike.
-        new: dict[int, Storage] = {}
-        for optimizer, cls in zip(self.optimizers, self._served, strict=True):
-            for tensor in optimizer_params([optimizer]):
-                wanted = cls if cls.takes(tensor, tensor.requires_grad or id(tensor) in thawed) else Storage
-                wanted = REMOTE[wanted] if self.owners and self.owners.is_remote(tensor) else wanted
-                known = self.by_id.get(id(tensor))
-                if id(tensor) not in new and _needs_storage(tensor, known, wanted):
-                    new[id(tensor)] = storage = wanted(tensor, optimizer)
+        params = [optimizer_params([optimizer]) for optimizer in self.optimizers]
+        self.placement.assign(
+            [[x for x in each if x.requires_grad or id(x) in thawed] for each in params], self.name_of
+        )
+        # Once it has a master or an owner, all ranks go on storing it alike.
+        thawed = {*thawed, *self.placement.owners, *(id(storage.param) for storage in self.masters.storages)}
+        new: dict[int, WeightStorage] = {}
+        for optimizer, cls, tensors in zip(self.optimizers, self._served, params, strict=True):
+            for tensor in tensors:
+                wanted = cls if cls.takes(tensor, tensor.requires_grad or id(tensor) in thawed) else WeightStorage
+                known, is_remote = self.by_id.get(id(tensor)), self.placement.is_remote(tensor)
+                if id(tensor) not in new and not _is_stored_as(known, wanted, is_remote):
+                    new[id(tensor)] = storage = wanted(tensor, optimizer, is_remote)
                     if known and known.shape is not None:
                         storage.shape = known.shape  # So that a resize is still noticed.
                 elif known:
                     known.optimizer = optimizer
+        by_id = self.by_id | new
         self._attach(new.values())
-        self.masters += [storage for storage in new.values() if isinstance(storage, MasterStorage)]
-        by_id = self.by_id | {id(storage.optimizer_param): storage for storage in new.values()}
         self._listed, self._counts = optimizer_params(self.optimizers), self._count_params()
         self.storages = list(dict.fromkeys(by_id[id(tensor)] for tensor in self._listed))
-        self.repeated, self._named = len(self.storages) < len(self._listed), False
+        self.masters.follow(dict.fromkeys([*self.storages, *(by_id[id(x.param)] for x in self.masters.storages)]))
+        self.repeated = len(self.storages) < len(self._listed)
         self._index()
         before, self._state_sizes = {id(storage.param) for storage in self.trained}, []
         self._thawed = [storage for storage in self.storages if storage.param.requires_grad]
@@ -139,8 +142,9 @@ class Parameters:
         for storage in self.storages:
             if storage.shape is not None and storage.shape != storage.param.shape:
                 self._resize(storage)
-        self._guarded = list({id(x): x for each in self.storages for x in (each.param, each.optimizer_param)}.values())
-        self._guard = make_guard(self._guarded)
+            if storage.stepped is not storage.param:
+                storage.stepped.requires_grad_(storage.param.requires_grad)
+        self._guard = make_guard(self._listed)
         self.version += 1
         if not self.expects_float16 and any(storage.param.dtype is torch.float16 for storage in self.halves):
             self.warner.once(
@@ -149,52 +153,76 @@ class Parameters:
                 "gradients will underflow. Cast the model first.",
             )
 
-    def detach(self) -> None:
-        """Give the optimizers back as plain torch would have them. Nothing is trained from here on."""
-        for cls, alike in _by_class([*self.storages, *self.masters]).items():
-            cls.detach(alike, self.model, self.optimizers)
-        for optimizer in self.optimizers:
-            give_counters_back(optimizer)
-        mark_whole(self.optimizers)
-        for storage in [*self.storages, *self.masters]:  # They stay, since the report knows parameters by them.
-            storage.optimizer_param, storage.grad_owner, storage.spare = storage.param, storage.param, None
-        self.masters, self._listed, self._guarded = [], [], []
-        self._index()
-
-    def drop_masters(self, keep: int) -> None:
-        """Forget all but the first masters, after the optimizers got their own parameters back."""
-        del self.masters[keep:]
-        self.storages = [storage for storage in self.storages if not isinstance(storage, MasterStorage)]
+    def restore(self, storages: list[WeightStorage], masters: Sequence[WeightStorage]) -> None:
+        """Go back to the storages from before a `rebuild` for a load that then failed."""
+        self.storages = storages
+        self.masters.follow(masters)
         self._index()
         self.rebuild()
 
-    def storage_class(self, optimizer: Optimizer) -> type[Storage]:
+    def detach(self) -> None:
+        """Give the optimizers back as plain torch would have them. Nothing is trained from here on."""
+        for cls, alike in _by_class(self._everyone()).items():
+            cls.detach(alike, self.optimizers)
+        unwrap_methods(self.optimizers)
+        for optimizer in self.optimizers:
+            give_counters_back(optimizer)
+        for storage in self._everyone():  # They stay, since the report knows parameters by them.
+            storage.stepped = storage.grad_owner = storage.param
+        self.masters.follow([])
+        self._listed = []
+        self._index()
+        self.placement.close(self.storages)
+
+    def storage_class(self, optimizer: Optimizer) -> type[WeightStorage]:
         return self._class_by_id[id(optimizer)]
 
-    def of(self, optimizer: Optimizer) -> list[Storage]:
+    def of(self, optimizer: Optimizer) -> list[WeightStorage]:
         """The storages that this rank steps with it."""
         storages = dict.fromkeys(self.by_id[id(tensor)] for tensor in optimizer_params([optimizer]))
         return [storage for storage in storages if not storage.is_remote]
 
-    def among(self, params: Iterable[Tensor]) -> list[Storage]:
+    def among(self, params: Iterable[Tensor]) -> list[WeightStorage]:
         """The storages of those of the model's parameters that are trained."""
         wanted = {self.by_id.get(id(param)) for param in params}
         return [storage for storage in self.storages if storage in wanted]
 
+    def matched(self, table: Mapping[str, Any], load: Load) -> dict[WeightStorage, Any]:
+        """The entries of a saved table, by the storages that they belong to."""
+        return {x: table[name] for x in self.storages if (name := load.names[id(x.param)]) in table}
+
+    def named(self) -> dict[str, Tensor]:
+        """The model's parameters and the trained tensors outside it, under the one name that each has everywhere.
+
+        FSDP2 must have resharded, since gathered parameters hide the real ones.
+        """
+        wrapped = dict(self.model.named_parameters())
+        if list(wrapped) != self._names[0]:
+            self._names = list(wrapped), plain_names(self.model, wrapped)
+        named: dict[str, Tensor] = dict(zip(self._names[1], wrapped.values(), strict=True))
+        inside = set(map(id, wrapped.values()))
+        if outside := {id(x.param): x.param for x in self.storages if id(x.param) not in inside}:
+            groups = [group for each in self.optimizers for group in each.param_groups if "param_names" in group]
+            pairs = [pair for group in groups for pair in zip(group["params"], group["param_names"], strict=False)]
+            given = {id(getattr(self.by_id.get(id(x)), "param", x)): name for x, name in pairs}
+            for index, (identity, param) in enumerate(outside.items()):
+                name = f"outside_model.{given.get(identity, index)}"
+                named[f"{name}.{index}" if name in named else name] = param
+        return named
+
     def name_of(self, param: Tensor) -> str:
-        return next((name for name, each in self.model.named_parameters() if each is param), "a parameter")
+        return next((name for name, each in self.named().items() if each is param), "a parameter")
 
-    def name_storages(self, again: bool = False) -> None:
-        """FSDP2 must have resharded, since gathered parameters hide the real ones."""
-        if self._named and not again:
+    def name_storages(self, again: bool = True) -> None:
+        if self._named == self.version and not again:
             return
-        names = {id(param): (name, at) for at, (name, param) in enumerate(self.model.named_parameters())}
-        for index, each in enumerate(self.storages):
-            each.name, each.position = names.get(id(each.param), (f"optimizer parameter {index}", len(names) + index))
-        self._named = True
+        self._named = self.version
+        for position, (name, param) in enumerate(self.named().items()):
+            if storage := self.by_id.get(id(param)):
+                storage.name, storage.position = name, position
 
-    def in_model_order(self) -> list[Storage]:
-        self.name_storages(again=True)
+    def in_model_order(self) -> list[WeightStorage]:
+        self.name_storages()
         return sorted(self.storages, key=attrgetter("position"))
 
     def check_attached(self) -> None:
@@ -205,9 +233,7 @@ class Parameters:
             )
 
     def drop_gradients(self) -> None:
-        if any_forwarded():  # The user's code has raised.
-            for storage in self.halves:
-                storage.take_grad_from_model()
+        self.masters.up_to_date.clear()
         listed = optimizer_params(self.optimizers)  # A group may have been added since the last `refresh`.
         for owner in self.grad_owners if same_objects(listed, self._listed) else [*self.grad_owners, *listed]:
             owner.grad = None
@@ -226,84 +252,58 @@ class Parameters:
                 storage.grad = None
                 self.warner.once(
                     "frozen gradient",
-                    f"{self.name_of(storage.param)} is frozen and yet has a gradient. With process_group or "
-                    "shard_state, such a gradient is dropped. To train it, set its requires_grad on all ranks.",
+                    f"{self.name_of(storage.param)} is frozen and yet has a gradient. The ranks exchange only "
+                    "what is trained, so it is dropped. To train it, set its requires_grad on all ranks.",
                 )
 
-    def _deal(self, owners: Owners, thawed: Collection[int]) -> None:
-        trained = []
-        for optimizer in self.optimizers:
-            params = [self.by_id[id(x)].param if id(x) in self.by_id else x for x in optimizer_params([optimizer])]
-            trained.append([x for x in params if (x.requires_grad or id(x) in thawed) and owners.takes(x)])
-        everything = list({id(param): param for each in trained for param in each}.values())
-        if shared := overlapping(everything):
-            raise ValueError(
-                f"{self.name_of(everything[shared[0]])} shares its memory with another parameter, and with shard_state "
-                "one would overwrite the other's step. Tie weights by assigning the same Parameter to both layers."
-            )
-        for params in trained:
-            owners.deal(params)
-        mark_sharded(self.optimizers)
+    def _everyone(self) -> list[WeightStorage]:
+        return list(dict.fromkeys([*self.storages, *self.masters.storages]))
 
     def _count_params(self) -> list[int]:
         return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def _attach(self, storages: Iterable[Storage]) -> None:
+    def _attach(self, storages: Iterable[WeightStorage]) -> None:
         for cls, alike in _by_class(storages).items():
-            cls.attach(alike, self.model, self.optimizers)
+            cls.attach(alike, self.optimizers)
+            if cls is MasterStorage:
+                wrap_methods(self.masters)
 
     def _index(self) -> None:
         self._class_by_id = dict(zip(map(id, self.optimizers), self._served, strict=True))
-        everyone = dict.fromkeys([*self.storages, *self.masters])
-        self.by_id = {id(tensor): each for each in everyone for tensor in (each.param, each.optimizer_param)}
+        everyone = self._everyone()
+        self.by_id = {id(tensor): each for each in everyone for tensor in (each.param, each.stepped)}
         self.remote = [storage for storage in self.storages if storage.is_remote]
         self.halves = [storage for storage in everyone if storage.grad_owner is not storage.param]
         self.grad_owners: list[HasGrad] = [each.param for each in everyone] + [each.grad_owner for each in self.halves]
         """All places where a gradient can be."""
 
-    def _resize(self, storage: Storage) -> None:
+    def _resize(self, storage: WeightStorage) -> None:
         storage.resize()
         for optimizer in self.optimizers:
-            getattr(optimizer, "state", {}).pop(storage.optimizer_param, None)
+            getattr(optimizer, "state", {}).pop(storage.param, None)
         self.warner.once(
             "resized",
             f"{self.name_of(storage.param)} was resized after the updater was built, so its optimizer state starts "
             "anew. Resize it before you build the optimizer and the updater.",
         )
 
-    def _drop_stray_state(self) -> None:
-        """Looking up a parameter that has a master leaves an entry behind, on which `state_dict()` would fail.
-
-        An optimizer's constructor or its own `load_state_dict` may also make state that is another rank's to keep.
-        """
+    def _drop_remote_state(self) -> None:
+        """An optimizer's constructor or its own `load_state_dict` may make state that is another rank's to keep."""
         states = [getattr(each, "state", {}) for each in self.optimizers]
-        if list(map(len, states)) == self._state_sizes:
-            return
-        halves = {id(storage.param) for storage in self.masters}
-        for state in states:
-            for storage in self.remote:
-                state.pop(storage.param, None)
-            for param in [key for key in state if id(key) in halves]:
-                del state[param]
-                self.warner.once(
-                    "state by weight",
-                    "optimizer.state was looked up by a half-precision weight, which has no effect: the optimizer "
-                    "holds float32 masters in the weights' places. Use the tensors in optimizer.param_groups.",
-                )
-        self._state_sizes = list(map(len, states))
+        if list(map(len, states)) != self._state_sizes:
+            for state in states:
+                for storage in self.remote:
+                    state.pop(storage.param, None)
+            self._state_sizes = list(map(len, states))
 
 
-def _needs_storage(tensor: Tensor, known: Storage | None, wanted: type[Storage]) -> bool:
-    if known is None or not known.has_master:
-        return type(known) is not wanted or known.shape is None or known.dtype is not tensor.dtype
-    if known.is_remote:
-        return not wanted.is_remote  # A load that gave it an owner was taken back.
-    if tensor is known.param and wanted is not Storage:
-        raise ValueError("A parameter was added to the optimizer twice. Leave it out of the new group.")
-    return False
+def _is_stored_as(known: WeightStorage | None, cls: type[WeightStorage], is_remote: bool) -> bool:
+    if known is None or known.shape is None:
+        return False
+    return (type(known), known.is_remote, known.dtype) == (cls, is_remote, known.param.dtype)
 
 
-def _by_class(storages: Iterable[Storage]) -> dict[type[Storage], list[Storage]]:
+def _by_class(storages: Iterable[WeightStorage]) -> dict[type[WeightStorage], list[WeightStorage]]:
     by_class = defaultdict(list)
     for storage in dict.fromkeys(storages):
         by_class[type(storage)].append(storage)

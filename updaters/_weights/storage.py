@@ -1,4 +1,4 @@
-"""Where one trained tensor's precise value, gradient and optimizer state live."""
+"""The format in which one trained tensor's precise value, gradient and optimizer state are kept."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import State
+from .._base.parts import Load
 from .._base.tensors import local
 from .._rules import Rule
 from .counters import place_counter
-from .eight_bit_state import from_eight_bit, is_eight_bit
+from .saved import SavedWeight
 
 
 class HasGrad(Protocol):
@@ -23,30 +24,24 @@ class GradientSum:
     grad: Tensor | None = None
 
 
-class Storage:
+class WeightStorage:
     """A parameter and its state as torch keeps them. Each other way to store them is a subclass."""
 
-    has_master: ClassVar[bool] = False
-    """Whether a float32 master exists, on this rank or on another. It stays, whatever becomes of the parameter."""
-    is_remote: ClassVar[bool] = False
-    """Whether another rank has the state and the precise value."""
     needs_kernels: ClassVar[tuple[str, str] | None] = None
     """If the optimizer's own step cannot read the state: the argument that asks for this storage, and its opposite."""
-    model_write_wins: ClassVar[bool] = False
-    """Whether the kernels are to look for writes to the model's weight. See `Job`."""
 
-    def __init__(self, param: Tensor, optimizer: Optimizer) -> None:
+    def __init__(self, param: Tensor, optimizer: Optimizer, is_remote: bool = False) -> None:
         self.param = param
-        """The model's."""
-        self.optimizer_param = param
-        """The tensor in the optimizer's `param_groups`."""
+        """The model's, which the optimizer holds too."""
+        self.stepped = param
+        """The tensor that a step computes with."""
         self.grad_owner: HasGrad = param
         """Its `.grad` is where the gradients of a window add up. For a half weight, that sum is float32."""
         self.optimizer = optimizer
-        self.spare: Tensor | None = None
-        """The memory of an earlier sum that no user code has seen."""
+        self.is_remote = is_remote
+        """Whether another rank keeps the precise value and the state. Until the step, the gradient is here too."""
         self.name, self.position = "", 0
-        """As in the model's `named_parameters()`."""
+        """As in an export, and the place in the model's `named_parameters()`."""
         self.dtype, self.shape = param.dtype, None if nn.parameter.is_lazy(param) else param.shape
 
     # Choosing a storage, and putting it in place.
@@ -57,13 +52,8 @@ class Storage:
         return True
 
     @classmethod
-    def format_of(cls, optimizer: Optimizer) -> State:
-        """What a checkpoint says of itself, if this class stores that optimizer's state."""
-        return {"version": 1}
-
-    @classmethod
     def takes(cls, param: Tensor, trained: bool) -> bool:
-        """A parameter that this class does not take gets a plain `Storage`."""
+        """A parameter that this class does not take gets a plain `WeightStorage`."""
         return True
 
     @classmethod
@@ -71,18 +61,18 @@ class Storage:
         """Refuse what this class cannot store."""
 
     @classmethod
-    def attach(cls, storages: Sequence[Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Make the changes to the user's optimizers and model that these storages need."""
+    def attach(cls, storages: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
+        """Make the changes to the user's optimizers that these storages need."""
 
     @classmethod
-    def detach(cls, storages: Sequence[Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def detach(cls, storages: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
         """Undo `attach`, and leave the state as plain torch would have it."""
 
     # The weight.
 
     def read(self) -> Tensor:
         """The weight with all the digits that are kept of it. Do not write to it."""
-        return self.optimizer_param
+        return self.stepped
 
     def read_merged(self) -> Tensor:
         """The same between updates, when the user may have written to the model."""
@@ -95,11 +85,11 @@ class Storage:
     @contextmanager
     def editing(self) -> Iterator[Tensor]:
         """Gives the precise weight, to change in place."""
-        yield self.optimizer_param
+        yield self.stepped
 
     def read_copy(self) -> Tensor:
         """A copy of this rank's part of `read()`."""
-        return local(self.optimizer_param).clone()
+        return local(self.stepped).clone()
 
     def subtract_from(self, copy: Tensor) -> None:
         """Turn an earlier `read_copy()` into its difference from the weight as it is now."""
@@ -107,7 +97,7 @@ class Storage:
 
     def resize(self) -> None:
         """Follow a parameter that was given another shape in place."""
-        self.shape, self.spare = self.param.shape, None
+        self.shape = self.param.shape
 
     # The gradient.
 
@@ -129,19 +119,8 @@ class Storage:
         """That of the window's sum, where it is not the parameter's own."""
         return getattr(self.param, "grad_dtype", None) if self.grad_owner is self.param else torch.float32
 
-    @property
-    def exposed_param(self) -> Tensor:
-        """The tensor on which transforms and a callable `clip_fn` find the gradient."""
-        return self.optimizer_param
-
     def expose_grad(self) -> None:
-        """Put the gradient, which has been widened and unscaled, in `exposed_param.grad` for the user's code."""
-
-    def show_grad_on_model(self) -> None:
-        """Let code that goes through the model's parameter find it too, as it would without a master."""
-
-    def take_grad_from_model(self) -> None:
-        """Undo that."""
+        """Put the gradient, which has been widened and unscaled, in `stepped.grad` for the user's code."""
 
     # The optimizer's state.
 
@@ -151,8 +130,8 @@ class Storage:
 
     def prepare_state(self, rule: Rule, group: State) -> State | None:
         """Make the state ready for a fused step. If there is none yet, return what to store once the update is real."""
-        param, moments = self.optimizer_param, rule.moments(group)
-        state = self.optimizer.state.get(param) or {}
+        param, moments = self.stepped, rule.moments(group)
+        state = self.optimizer.state.get(self.param) or {}
         new = None
         if moments and state.get(next(iter(moments))) is None:
             counter = {"step": torch.zeros((), dtype=torch.float32, device=param.device)} if rule.counts_steps else {}
@@ -163,21 +142,28 @@ class Storage:
 
     # Checkpoints.
 
-    def save(self) -> Tensor | None:
+    def saved_master(self) -> Tensor | None:
         """The precise value, if neither the model nor the optimizer's state holds it."""
         return None
 
-    def load(self, state: State, master: Tensor | None) -> None:
-        """Take the precise value from a checkpoint, which has it as a `master`, in the saved `state`, or not at all."""
+    def saved_order(self) -> list[int] | None:
+        """The order of the state's dimensions in memory, if its meaning depends on that."""
+        return None
 
-    def convert(self, state: State, master: Tensor | None, rule: Rule, group: State) -> State | None:
-        """Saved state as a new entry in this storage's form, or None if it only has to be copied."""
-        return from_eight_bit(state, self.optimizer_param, rule.counts_steps) if is_eight_bit(state) else None
+    def check_saved(self, saved: SavedWeight) -> None:
+        """Refuse what `load_master` or `converted` could not take."""
+
+    def load_master(self, saved: SavedWeight, load: Load) -> None:
+        """The reverse of `saved_master`, from a checkpoint of any storage."""
+
+    def converted(self, entry: State, saved: SavedWeight, rule: Rule, group: State) -> State | None:
+        """A saved entry of any storage as a new one for the optimizer's state, or None if it can be used as it is."""
+        return saved.as_torchs(entry, self.stepped, rule)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a parameter has no gradient, so a copy of a storage takes it along."""
         grad = self.grad
-        return {**vars(self), "spare": None, "grad": None if grad is None else grad.detach()}
+        return {**vars(self), "grad": None if grad is None else grad.detach()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         grad = state.pop("grad")
@@ -185,7 +171,7 @@ class Storage:
         self.grad = grad
 
 
-def gradients(storages: Iterable[Storage]) -> list[Tensor | None]:
+def gradients(storages: Iterable[WeightStorage]) -> list[Tensor | None]:
     """The `grad` of each, without the cost of a call for each."""
     return [
         each.param.grad if each.grad_owner is each.param or (grad := each.grad_owner.grad) is None else grad

@@ -14,13 +14,11 @@ from .._base.checks import brief, some_of
 from .._base.contexts import no_grad_no_autocast
 from .._base.signals import hold_signals
 from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id
-from .masters import merge_model_writes, sync_masters
-from .model import load_entries, places, plain_names
+from .._devices.traits import off_graph, traits
+from .model import places, plain_names
+from .modules import load_entries
 from .parameters import Parameters
-from .storage import Storage
-
-Fetch = Callable[[Storage, Callable[[], Tensor]], Tensor]
-"""Calls the function on the rank that has the storage's precise value, and gives every rank its result."""
+from .storage import WeightStorage
 
 
 class Entries:
@@ -36,17 +34,7 @@ class Entries:
         for key, param in zip(plain_names(model, params), params.values(), strict=True):
             if _is_detached(self.values.get(key), param):
                 self.values[key] = param
-        outside = [storage for storage in parameters.storages if id(storage.param) not in self._live]
-        given = _given_names(parameters) if outside else {}
-        for index, storage in enumerate(outside):
-            key = f"outside_model.{given.get(id(storage.optimizer_param), index)}"
-            self.values[f"{key}.{index}" if key in self.values else key] = storage.param
-
-    def ties(self) -> dict[str, str]:
-        """For each further name of a tied weight, its first."""
-        first: dict[int, str] = {}
-        names = {key: first.setdefault(id(x), key) for key, x in self.values.items() if isinstance(x, nn.Parameter)}
-        return {key: name for key, name in names.items() if key != name}
+        self.values |= {name: x for name, x in parameters.named().items() if id(x) not in self._live}
 
     def is_live(self, value: object) -> bool:
         """False for what a module makes up as it is saved."""
@@ -57,23 +45,15 @@ class Entries:
         return self.is_live(value) and type(local(value)) in PLAIN  # type: ignore[arg-type]
 
 
-def _given_names(parameters: Parameters) -> dict[int, str]:
-    """By a tensor's `id`, the name that its optimizer got with it."""
-    groups = [group for optimizer in parameters.optimizers for group in optimizer.param_groups]
-    return {
-        id(x): name for each in groups for x, name in zip(each["params"], each.get("param_names", ()), strict=False)
-    }
-
-
 def export_weights(
-    parameters: Parameters, dtype: torch.dtype | None, average: Mapping[Storage, Tensor], keep: bool, fetch: Fetch
+    parameters: Parameters, dtype: torch.dtype | None, average: Mapping[WeightStorage, Tensor], keep: bool
 ) -> dict[str, Any]:
     """Without `keep`, this rank only takes part in gathering the shards."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(
             f"dtype={brief(dtype)} is not a floating-point dtype. Pass one such as torch.bfloat16, or None."
         )
-    entries, copies = Entries(parameters), dict[int, Any]()
+    entries, copies, fetch = Entries(parameters), dict[int, Any](), parameters.placement.fetch
     for value in entries.values.values():
         if id(value) in copies:
             continue
@@ -84,18 +64,18 @@ def export_weights(
             copies[id(value)] = copy.deepcopy(source) if keep else None
         elif entries.is_plain(value) and source.layout is torch.strided:
             cast = _export_dtype(source, dtype, trained=storage is not None and value.requires_grad)
-            source = source.detach().cpu() if source.device.type == "xla" else source.detach()  # A cast would compile.
+            source = off_graph(source.detach())
             copies[id(value)] = source.to("cpu", cast, copy=True, memory_format=torch.contiguous_format)
         else:
             copies[id(value)] = source.detach().to("cpu", copy=True)
     return {key: copies[id(value)] for key, value in entries.values.items()} if keep else {}
 
 
-def _precise(storage: Storage, average: Mapping[Storage, Tensor], dtype: torch.dtype | None) -> Tensor:
+def _precise(storage: WeightStorage, average: Mapping[WeightStorage, Tensor], dtype: torch.dtype | None) -> Tensor:
     if storage in average:
         return average[storage]
     # To round the precise value again could break a tie the other way.
-    return storage.param if dtype is storage.optimizer_param.dtype is storage.param.dtype else storage.read_merged()
+    return storage.param if dtype is storage.stepped.dtype is storage.param.dtype else storage.read_merged()
 
 
 def _export_dtype(source: Tensor, asked: torch.dtype | None, trained: bool) -> torch.dtype:
@@ -140,11 +120,12 @@ class Import:
         self._load_through_modules([key for key in others if entries.is_live(entries.values[key])], undo=False)
         for key in plain:
             target = entries.values[key]
-            if storage := self._parameters.by_id.get(id(target)):
+            if (storage := self._parameters.by_id.get(id(target))) and not storage.is_remote:
                 storage.write(_sharded_like(state[key], target))
             else:
                 _copy(target, _sharded_like(state[key], target))
         load_entries(self._parameters.model, {})  # A load hook may compute something from the new weights.
+        self._parameters.placement.send_weights(self._parameters.storages)
 
     def _load_through_modules(self, keys: list[str], undo: bool) -> None:
         """Extra state and quantised weights. The modules may refuse them, so they come before all else."""
@@ -186,27 +167,28 @@ class Import:
 
 def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) -> None:
     """If `fn` raises, what it has changed so far stays changed."""
-    merge_model_writes(parameters.masters, keep_edits=True)
     trained = [x for x in parameters.in_model_order() if x.param.requires_grad and x.shape is not None]
     trained = [storage for storage in trained if not storage.is_remote]
+    parameters.masters.start_anew()
     try:
-        for name, storage in zip(plain_names(parameters.model, [x.name for x in trained]), trained, strict=True):
-            with storage.editing() as weight:
-                answer = fn(name, weight)
-            if isinstance(answer, Tensor) and answer.shape == weight.shape and not _same_memory(answer, weight):
-                raise TypeError(f"fn returned another tensor for {name}. Change the one that fn gets, as with copy_().")
+        with parameters.masters.lent(parameters.masters.storages):
+            for storage in trained:
+                with storage.editing() as weight:
+                    answer = fn(storage.name, weight)
+                if isinstance(answer, Tensor) and answer.shape == weight.shape and not _same_memory(answer, weight):
+                    raise TypeError(
+                        f"fn returned another tensor for {storage.name}. Change the one that fn gets, as with copy_()."
+                    )
     finally:
-        sync_masters(parameters.masters)
+        parameters.masters.start_anew()
+        parameters.placement.send_weights(parameters.storages)
 
 
 @contextmanager
 def temporary_weights(
-    parameters: Parameters, weights: Mapping[Storage, Tensor], device: torch.device, send: Callable[[], None]
+    parameters: Parameters, weights: Mapping[WeightStorage, Tensor], device: torch.device
 ) -> Iterator[None]:
-    """Put other weights into the model for a while. Then its buffers, gradients and versions are restored too.
-
-    `send` passes the model's weights on from the ranks that own them.
-    """
+    """Put other weights into the model for a while. Then its buffers, gradients and versions are restored too."""
     model = parameters.model
     buffers = [(module._buffers, dict(module._buffers)) for module in model.modules()]
     tensors = [storage.param for storage in (*weights, *parameters.remote)] + list(model.buffers())
@@ -214,13 +196,13 @@ def temporary_weights(
     grads = [(param, param.grad) for param in model.parameters()]
     with no_grad_no_autocast(device):
         originals, versioned = [x.clone() for x in tensors], (*tensors, *map(local, tensors))
-    with torch.autograd._unsafe_preserve_version_counter(versioned):
+    with torch.autograd._unsafe_preserve_version_counter(versioned), parameters.masters.left_alone():
         try:
             with no_grad_no_autocast(device):
                 model.zero_grad()
                 for storage, weight in weights.items():
                     storage.param.copy_(weight)
-                send()
+                parameters.placement.send_weights(parameters.storages)
             yield
         finally:
             with hold_signals(), no_grad_no_autocast(device):
@@ -268,4 +250,6 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first is second or first.device.type == "xla" or storage_id(local(first)) == storage_id(local(second))
+    return (
+        first is second or traits(first.device).records_graph or storage_id(local(first)) == storage_id(local(second))
+    )

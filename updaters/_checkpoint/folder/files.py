@@ -18,6 +18,8 @@ from ..._base.checks import brief
 
 HEADER = "updaters"
 """The key that marks a checkpoint as ours."""
+MARKER = "$tensor"
+"""In the dict that an index has for a tensor, the key under which that tensor is stored."""
 _METADATA = ".metadata"
 _OURS = re.compile(r"updaters-[0-9a-f]{32}(-\d+\.distcp|\.pending|\.abandoned)")
 
@@ -32,6 +34,11 @@ def as_path(folder: object) -> Path:
 
 def data_name(token: str, position: int) -> str:
     return f"updaters-{token}-{position}.distcp"
+
+
+def prefix(stages: int, stage: int, rank: int) -> tuple[str, ...]:
+    """What comes before the keys of a pipeline's stage, and before those whose values differ from rank 0's."""
+    return (*([f"stage{stage}"] if stages > 1 else []), *([f"rank{rank}"] if rank else []))
 
 
 def pending_file(folder: Path, token: str) -> Path:

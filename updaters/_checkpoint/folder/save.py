@@ -1,77 +1,49 @@
-"""What a folder holds. docs/checkpoints.md lists the sections."""
+"""Saving the tree as a folder."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-
-from torch import nn
 
 from ..._base.checks import brief
 from ..._base.optimizers import State
-from ..._weights.model import plain_names
+from ..._base.parts import ByName, Part
+from ..._base.saved import map_leaves
+from ..._gradients.accumulator import Accumulator
 from ..._weights.transfer import Entries
-from ...averages import describe
-from ..parts import Parts
-from ..save import save_counts, save_helpers
-from .names import by_name, name_parameters
-from .team import Team
+from ..weights import with_model
+from .ranks import AllRanks
 from .writer import write
 
 
-def save_folder(parts: Parts, team: Team, folder: object, extra: Mapping[str, Any] | None) -> None:
-    def sections() -> tuple[State, State]:
+def save_folder(
+    parts: Mapping[str, Part],
+    accumulator: Accumulator,
+    ranks: AllRanks,
+    folder: object,
+    extra: Mapping[str, Any] | None,
+) -> None:
+    parameters = accumulator.parameters
+
+    def trees() -> tuple[State, State]:
+        """What all ranks have, and what this rank alone has as its owner."""
         if not isinstance(extra, Mapping | None):
             raise TypeError(f"extra={brief(extra)} is not a dict. Pass one, as in extra={{'epoch': epoch}}.")
-        parts.accumulator.check_intact()
-        if parts.accumulator.window.count and team.ranks * team.stages > 1:
+        accumulator.check_intact()
+        if accumulator.window.count and ranks.per_stage * ranks.stages > 1:
             raise RuntimeError("An open window differs between ranks, so it cannot be saved. Call flush() first.")
-        common, owned = _sections(parts)
-        return common | ({} if extra is None else {"extra": dict(extra)}), owned
+        tree = {key: part.state() for key, part in with_model(parts, parameters, Entries(parameters)).items()}
+        owned = {x.name: not x.is_remote for x in parameters.storages if id(x.param) in parameters.placement.owners}
+        common = map_leaves(lambda _, table: {k: v for k, v in table.items() if k not in owned}, tree, ByName)
+        mine = _only({name for name, is_mine in owned.items() if is_mine}, tree) if owned else {}
+        return common | ({} if extra is None else {"extra": dict(extra)}), mine
 
-    write(folder, team, sections)
-
-
-def _sections(parts: Parts) -> tuple[State, State]:
-    """What all ranks have, and what this rank alone has as its owner."""
-    parameters, window, averages = parts.parameters, parts.accumulator.window, parts.averages
-    entries = Entries(parameters)
-    names = name_parameters(parameters, entries)
-    storages = {names[id(storage.param)]: storage for storage in parameters.storages}
-    started = [averages.started(at, parts.post_step.num_updates) for at in range(len(averages.settings))]
-    common = {
-        "model": entries.values,
-        "masters": {name: master for name, x in storages.items() if (master := x.save()) is not None},
-        "optimizers": [by_name(optimizer, names) for optimizer in parameters.optimizers],
-        "averages": [{name: values[x] for name, x in storages.items() if x in values} for values in started],
-        "gradients": {name: x.grad for name, x in storages.items() if window.count and x.grad is not None},
-        "ema": None if parts.ema is None else _unwrapped_state(parts.ema),
-        "run": {
-            **save_counts(parts),
-            **save_helpers(parts),
-            "ties": entries.ties(),
-            "running_stats": parts.stats.state_dict(),
-            "averages": list(map(describe, averages.settings)),
-            "window": window.state_dict() if window.count else None,
-            "grad_scaler": None if parts.scaler is None else parts.scaler.state_dict(),
-        },
-    }
-    owners = parameters.owners
-    owned = {name for name, storage in storages.items() if owners and owners.of(storage.param) is not None}
-    return common, _take_out(common, owned) if owners else {}
+    write(folder, ranks, trees)
 
 
-def _take_out(sections: State, names: set[str]) -> State:
-    """Move all that is kept under these parameters' names to sections of the same shape."""
-
-    def take(table: State) -> State:
-        return {name: table.pop(name) for name in list(table) if name in names}
-
-    return {
-        "masters": take(sections["masters"]),
-        "optimizers": [{"state": take(each["state"])} for each in sections["optimizers"]],
-        "averages": list(map(take, sections["averages"])),
-    }
-
-
-def _unwrapped_state(module: nn.Module) -> State:
-    state = module.state_dict()
-    return dict(zip(plain_names(module, state), state.values(), strict=True))
+def _only(names: Collection[str], tree: Any) -> Any:
+    """The entries of these parameters, and the dicts and lists that lead to them. None where there is no such table."""
+    if isinstance(tree, ByName):
+        return {name: value for name, value in tree.items() if name in names}
+    if isinstance(tree, dict):
+        return {key: inner for key, value in tree.items() if (inner := _only(names, value)) is not None} or None
+    items = [_only(names, item) for item in tree] if isinstance(tree, list) else [None]
+    return items if items and None not in items else None

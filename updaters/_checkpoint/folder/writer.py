@@ -17,51 +17,51 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from ..._base.optimizers import State
+from ..transaction import VERSION
 from . import files
-from .index import VERSION, Keys, prefix
-from .offers import Offer, Offering
-from .team import Team
+from .items import WriteItem, WriteItems
+from .ranks import AllRanks
 
 
 @dataclass
 class _Task:
     key: str
-    """As the rank that writes it has offered it."""
-    path: Keys
-    offer: Offer
+    """As the rank that writes it has listed it."""
+    path: tuple[str, ...]
+    item: WriteItem
     position: int
 
 
-def write(folder: object, team: Team, sections: Callable[[], tuple[State, State]]) -> None:
+def write(folder: object, ranks: AllRanks, sections: Callable[[], tuple[State, State]]) -> None:
     """Replace the folder's checkpoint. On an error, which all ranks get, the old one stays.
 
     `sections()` gives what every rank has, and the parts of those sections that this rank alone has.
     """
-    offering, header = Offering(team), {"version": VERSION, "stages": team.stages, "ranks": team.ranks}
-    owned = team.share(lambda: offering.add_tensors(*sections()))
-    offers = team.share(lambda: offering.add_indices(owned[team.stage * team.ranks :][: team.ranks], header))
-    values = offering.values
-    path = team.run(lambda: files.as_path(folder))
-    tasks = team.run(lambda: _assign(offers, team))
-    first, older = team.position == 0, list[Path]()
+    mine, header = WriteItems(ranks), {"version": VERSION, "stages": ranks.stages, "ranks": ranks.per_stage}
+    owned = ranks.results(lambda: mine.add_tensors(*sections()))
+    items = ranks.results(lambda: mine.add_indices(owned[ranks.stage * ranks.per_stage :][: ranks.per_stage], header))
+    values = mine.values
+    path = ranks.run(lambda: files.as_path(folder))
+    tasks = ranks.run(lambda: _assign(items, ranks))
+    first, older = ranks.position == 0, list[Path]()
 
     def begin() -> None:
         with _explained(path):
-            older.extend(files.begin_save(path, team.token) if first else ())
+            older.extend(files.begin_save(path, ranks.token) if first else ())
 
     def write_mine() -> list[tuple[int, int]]:
         with _explained(path):
-            return _write_file(path, team, [values[task.key] for task in tasks if task.position == team.position])
+            return _write_file(path, ranks, [values[task.key] for task in tasks if task.position == ranks.position])
 
     def commit() -> None:
         with _explained(path):
             if first:
-                files.commit(path, team.token, _metadata(tasks, places, team), older)
+                files.commit(path, ranks.token, _metadata(tasks, places, ranks), older)
 
-    team.run(begin)
+    ranks.run(begin)
     try:
-        places = team.share(write_mine)
-        team.run(commit)
+        places = ranks.results(write_mine)
+        ranks.run(commit)
     except Exception:
         if first:
             with suppress(OSError):
@@ -69,21 +69,25 @@ def write(folder: object, team: Team, sections: Callable[[], tuple[State, State]
         raise
 
 
-def _assign(offers: list[dict[str, Offer]], team: Team) -> list[_Task]:
+def _assign(items: list[dict[str, WriteItem]], ranks: AllRanks) -> list[_Task]:
     """Whatever several ranks have is written once, by the one with the least to write. All ranks get the same list."""
-    holders: dict[tuple[Keys, tuple[int, ...]], list[_Task]] = {}
-    for position, offered in enumerate(offers):
-        stage, rank = divmod(position, team.ranks)
-        for key, offer in offered.items():
-            shared = offer.checksum is None or offer == offers[position - rank].get(key)
-            path = offer.path if key == files.HEADER else prefix(team.stages, stage, 0 if shared else rank) + offer.path
-            if offer.nbytes or not math.prod(offer.shape) or offer.dtype is None:  # An empty shard is left out.
-                holders.setdefault((path, offer.offsets), []).append(_Task(key, path, offer, position))
-    loads, tasks, lacking = [0] * len(offers), [], dict[Keys, int]()
+    holders: dict[tuple[tuple[str, ...], tuple[int, ...]], list[_Task]] = {}
+    for position, listed in enumerate(items):
+        stage, rank = divmod(position, ranks.per_stage)
+        for key, item in listed.items():
+            common = item.checksum is None or item == items[position - rank].get(key)
+            path = (
+                item.path
+                if key == files.HEADER
+                else files.prefix(ranks.stages, stage, 0 if common else rank) + item.path
+            )
+            if item.nbytes or not math.prod(item.shape) or item.dtype is None:  # An empty shard is left out.
+                holders.setdefault((path, item.offsets), []).append(_Task(key, path, item, position))
+    loads, tasks, lacking = [0] * len(items), [], dict[tuple[str, ...], int]()
     for candidates in holders.values():
         tasks.append(task := min(candidates, key=lambda each: loads[each.position]))
-        loads[task.position] += task.offer.nbytes
-        lacking[task.path] = lacking.get(task.path, math.prod(task.offer.shape)) - math.prod(task.offer.sizes)
+        loads[task.position] += task.item.nbytes
+        lacking[task.path] = lacking.get(task.path, math.prod(task.item.shape)) - math.prod(task.item.sizes)
     if path := next((path for path, count in lacking.items() if count), ()):
         raise ValueError(
             f"The shards of {'.'.join(path)} on the updater's ranks do not make up one whole tensor. Save only "
@@ -92,12 +96,12 @@ def _assign(offers: list[dict[str, Offer]], team: Team) -> list[_Task]:
     return tasks
 
 
-def _write_file(folder: Path, team: Team, values: list[Any]) -> list[tuple[int, int]]:
+def _write_file(folder: Path, ranks: AllRanks, values: list[Any]) -> list[tuple[int, int]]:
     """Returns the offset and the length of each value."""
-    if not files.pending_file(folder, team.token).exists():
+    if not files.pending_file(folder, ranks.token).exists():
         raise OSError("this rank does not see the folder that the first rank writes to")
     places = []
-    with (folder / files.data_name(team.token, team.position)).open("xb") as file:
+    with (folder / files.data_name(ranks.token, ranks.position)).open("xb") as file:
         for value in values:
             start = file.tell()
             torch.save(_on_host(value), file)
@@ -114,18 +118,18 @@ def _on_host(value: Any) -> Any:
     return value if value.untyped_storage().nbytes() == value.nbytes else value.clone()
 
 
-def _metadata(tasks: list[_Task], places: list[list[tuple[int, int]]], team: Team) -> dcp.Metadata:
-    metadata = dcp.Metadata({}, {}, {}, dcp.StorageMeta(save_id=team.token), version="1.0.0")
-    sources = [(files.data_name(team.token, position), iter(each)) for position, each in enumerate(places)]
+def _metadata(tasks: list[_Task], places: list[list[tuple[int, int]]], ranks: AllRanks) -> dcp.Metadata:
+    metadata = dcp.Metadata({}, {}, {}, dcp.StorageMeta(save_id=ranks.token), version="1.0.0")
+    sources = [(files.data_name(ranks.token, position), iter(each)) for position, each in enumerate(places)]
     for task in tasks:
-        key, offer, (name, remaining) = ".".join(task.path), task.offer, sources[task.position]
-        if offer.dtype is None:
+        key, item, (name, remaining) = ".".join(task.path), task.item, sources[task.position]
+        if item.dtype is None:
             metadata.state_dict_metadata[key], index = dcp.BytesStorageMetadata(), dcp.MetadataIndex(key)
         else:
-            new = dcp.TensorStorageMetadata(dcp.TensorProperties(offer.dtype), torch.Size(offer.shape), [])
+            new = dcp.TensorStorageMetadata(dcp.TensorProperties(item.dtype), torch.Size(item.shape), [])
             entry: Any = metadata.state_dict_metadata.setdefault(key, new)
-            index = dcp.MetadataIndex(key, offer.offsets, len(entry.chunks))
-            entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(offer.offsets), torch.Size(offer.sizes)))
+            index = dcp.MetadataIndex(key, item.offsets, len(entry.chunks))
+            entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes)))
         metadata.planner_data[key], metadata.storage_data[index] = task.path, _StorageInfo(name, *next(remaining))
     return metadata
 

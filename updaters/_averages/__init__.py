@@ -1,0 +1,1 @@
+"""Whatever follows the weights: `averages=` and `ema=`."""

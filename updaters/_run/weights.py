@@ -1,0 +1,60 @@
+"""Taking the precise weights and the averages out of a run, and putting others in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import check_callable, check_flag
+from .._weights import transfer
+from .run import Run
+
+_AVERAGED = "The model holds an average. Leave averaged() first. To export one, then pass average= to export_weights."
+
+
+def export_weights(run: Run, dtype: torch.dtype | None, average: int | None, rank0_only: bool) -> dict[str, Any]:
+    check_flag("rank0_only", rank0_only)
+    with run.access():
+        values = {} if average is None else run.averages.started(average)
+        return transfer.export_weights(run.parameters, dtype, values, keep=not rank0_only or run.ranks.is_first())
+
+
+def import_weights(run: Run, state: Mapping[str, Any], strict: bool) -> Any:
+    check_flag("strict", strict)
+    with run.access(closed_for="import_weights"):
+        collective = run.parameters.sharded or run.parameters.placement.has_owners
+        with run.ranks.failing_together(collective, "import_weights"):
+            loading = transfer.Import(run.parameters, state, strict)
+        loading.commit()
+        run.stats.note_load()
+    run.device.end_call(run.post_step, None)
+    return loading.unmatched
+
+
+def edit_weights(run: Run, fn: Callable[[str, Tensor], object]) -> None:
+    check_callable("fn", fn)
+    with run.access(closed_for="edit_weights", settles=False):
+        transfer.edit_weights(run.parameters, fn)
+
+
+def sync_weights(run: Run) -> None:
+    with run.access(settles=False):
+        run.parameters.placement.send_weights(run.parameters.storages)
+
+
+@contextmanager
+def averaged(run: Run, index: int) -> Iterator[None]:
+    with run.access():
+        average = run.averages.started(index)
+    run.post_step.deferred.run()
+    with ExitStack() as stack:
+        stack.callback(run.device.end_call, run.post_step, None)
+        stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(transfer.temporary_weights(run.parameters, average, run.torch_device))
+        stack.enter_context(run.reducer.evaluation())
+        stack.callback(run.reducer.reshard)
+        stack.callback(setattr, run, "refusal", None)
+        run.refusal = _AVERAGED
+        yield

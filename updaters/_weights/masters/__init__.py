@@ -1,0 +1,1 @@
+"""float32 master weights for half-precision parameters."""

@@ -1,0 +1,78 @@
+"""Loading a module, the model or an EMA, one tensor at a time."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._base.parts import Commit, Load, nothing
+from .._base.saved import SavedTensor, check_like, is_opaque, read_all
+from .._base.tensors import local
+from .model import places
+
+# `logging` has the hook that does nothing, which a copy of a model gets in the place of ours.
+_TRUSTED = ("torch", "updaters", "logging")
+
+
+def check_module(
+    module: nn.Module, saved: Mapping[str, Any], read: Callable[[str, Tensor], Tensor], load: Load
+) -> Commit:
+    """`saved` has some keys of the module's `state_dict()`. `read(key, target)` gives the values to copy into one.
+
+    `load_state_dict` would need all values at once, so it gets only those that cannot be copied in place: what a module
+    makes up as it is saved, and the buffers that it has to resize.
+    """
+    live, own = module.state_dict(keep_vars=True), {id(table[name]) for table, name in places(module)}
+    fits = {key for key, x in saved.items() if id(live[key]) in own and getattr(x, "shape", None) == live[key].shape}
+    targets = dict({id(live[key]): (key, live[key]) for key in saved if key in fits}.values())
+    for key, target in targets.items():
+        check_like(key, saved[key], target)
+    others = {key: _read_other(value, live[key]) for key, value in saved.items() if key not in fits}
+
+    def commit() -> None:
+        for key, target in targets.items():
+            target.copy_(read(key, target))
+        load_entries(module, others)
+
+    if any(map(_has_foreign_load_code, module.modules())):  # It may refuse any value, so it has to see them now.
+        state = module.state_dict()
+        load.undo.callback(_reload, module, copy.deepcopy({key: state[key] for key in others}))
+        for part in map(local, targets.values()):
+            load.undo.callback(part.copy_, part.clone() if is_opaque(part) else part.to("cpu", copy=True))
+        commit()
+        return nothing
+    if others:
+        load_entries(module, copy.deepcopy(others), load.undo)
+    return commit
+
+
+def load_entries(module: nn.Module, entries: Mapping[str, Any], undo: ExitStack | None = None) -> list[str]:
+    """Load some entries of a `state_dict()`, and run the load hooks. Returns the keys that the module did not take.
+
+    The module gets its own values for the rest, and its `_metadata`, so the load looks like any other to it.
+    """
+    state = module.state_dict()
+    if undo is not None:
+        undo.callback(_reload, module, copy.deepcopy({key: state[key] for key in entries}))
+    state.update(entries)
+    return [key for key in module.load_state_dict(state, strict=False).unexpected_keys if key in entries]
+
+
+def _reload(module: nn.Module, entries: Mapping[str, Any]) -> None:
+    with suppress(Exception):  # A hook that has just refused the new values may refuse the old ones too.
+        load_entries(module, entries)
+
+
+def _read_other(saved: Any, live: object) -> Any:
+    alike = isinstance(saved, SavedTensor) and isinstance(live, Tensor) and saved.shape == live.shape
+    return saved.read(live, own=True) if alike else read_all(saved)
+
+
+def _has_foreign_load_code(module: nn.Module) -> bool:
+    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    code = [module._load_from_state_dict, *(getattr(hook, "hook", hook) for hook in hooks)]
+    functions = [each.func if isinstance(each, partial) else each for each in code]
+    return any(str(getattr(each, "__module__", "")).partition(".")[0] not in _TRUSTED for each in functions)
