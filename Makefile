@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 XLA := .venv-xla/bin
 SOURCES := pyproject.toml setup.py $(wildcard updaters/_kernels/csrc/*.[ch])
-PYTEST := -m pytest -q -n 2 --dist loadfile
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # torch_xla 2.9 has wheels for these platforms only.
 HAS_XLA := $(shell $(PYTHON) -c "import platform, sys; print(platform.system() == 'Linux' and platform.machine() == 'x86_64' and sys.version_info < (3, 14))")
 
@@ -28,10 +28,10 @@ test-current: .venv/has-train .venv/has-dev .venv/has-bench .venv/has-lm .venv/h
 	$(BIN)/python $(PYTEST)
 
 ifeq ($(HAS_XLA),True)
-# The oldest torch runs the library's tests. Those of the scripts, the recipes and the packaging run once, above, and
-# so do those that break the library to see the self-test fail.
+# The oldest torch runs those of the library's tests that its version could change. Those of the scripts, the recipes
+# and the packaging run once, above.
 test-xla: .venv-xla/has-all
-	$(XLA)/python $(PYTEST) $(addprefix --ignore=tests/,examples recipes test_install.py) -k "not fails_it"
+	$(XLA)/python $(PYTEST) --oldest $(addprefix --ignore=tests/,examples recipes test_install.py)
 	$(XLA)/python $(PYTEST) --xla
 else
 test-xla:

@@ -66,6 +66,11 @@ class Kind:
             pytest.skip(reason)
 
 
+def on_any_torch(values):
+    """Parameters whose cases check nothing that depends on torch's version."""
+    return [pytest.param(each, marks=pytest.mark.any_torch) for each in values]
+
+
 def make_optimizer(optimizer, model):
     return (OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer)(model.parameters())
 

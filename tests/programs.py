@@ -13,10 +13,11 @@ from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "scripts" / "train.py"
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
 
 
 @contextmanager
-def started(*arguments, cwd=None, **variables):
+def _started(*arguments, cwd=None, **variables):
     path = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "scripts"))
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -37,7 +38,7 @@ def started(*arguments, cwd=None, **variables):
 
 def python(*arguments, **options):
     """The standard output of a program that must succeed."""
-    with started(*arguments, **options) as process:
+    with _started(*arguments, **options) as process:
         out, err = process.communicate(timeout=240)
     assert process.returncode == 0, err[-4000:]
     return out

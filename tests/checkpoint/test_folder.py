@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from folders import DATA, STORAGES, Net, adamw, build, summary, train
-from helpers import Kind, assert_identical, everything, loss_of, net, no_warning, peak_bytes, warns_once
+from helpers import Kind, assert_identical, everything, loss_of, net, no_warning, on_any_torch, peak_bytes, warns_once
 from updaters import Average, Updater
 
 EAGER = Kind(Updater, "cpu")
@@ -120,7 +120,7 @@ def make_any(name, seed):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph=True", "ignore:.*opt_einsum")
-@pytest.mark.parametrize("name", [*TORCH, *TIMM, "lookahead_adam", "AdamW8bit"])
+@pytest.mark.parametrize("name", [*TORCH, *on_any_torch(TIMM), "lookahead_adam", "AdamW8bit"])
 def test_every_optimizer_resumes_in_an_updater_that_has_made_no_update(name, tmp_path):
     def go_on(updater):
         def loss():

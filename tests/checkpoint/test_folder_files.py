@@ -63,6 +63,7 @@ def save_until(updater, folder, count):
     updater.save(folder)
 
 
+@pytest.mark.any_torch
 @posix
 def test_a_save_that_is_killed_at_any_line_leaves_the_old_checkpoint_or_the_new(updater, tmp_path):
     states, seen = {2: summary(loaded(tmp_path)), 3: summary(updater)}, []

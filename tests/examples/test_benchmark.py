@@ -1,20 +1,30 @@
 """The benchmark, at a size that takes seconds. Nothing is downloaded or timed."""
 
+import io
 import re
 import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from bench import accelerators, chart, contenders, host, resident, timing, weights, workloads
 from bench.fresh import in_fresh_process
+from forks import in_a_fork
 from programs import ROOT
 from proofs import arms, small_updates
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _stay_frozen(monkeypatch):
+    """A race ends with `gc.unfreeze()`, after which each collection would look at all that pytest has imported."""
+    monkeypatch.setattr("gc.unfreeze", lambda: None)
 
 
 def test_the_benchmark_refuses_a_contender_that_does_other_work():
@@ -45,7 +55,7 @@ def test_the_benchmark_runs(monkeypatch, capsys, tmp_path):
         pytest.importorskip(peer)
     import benchmark
 
-    flags = f"--device cpu --models test_resnet --rounds 3 --steps 20 --chart {tmp_path}/chart.png"
+    flags = f"--device cpu --models test_resnet --rounds 3 --images 1 --steps 20 --chart {tmp_path}/chart.png"
     parts = ["models", "ema", "bfloat16", "eight_bit", "health", "profile", "peak_memory"]
     monkeypatch.setattr(sys, "argv", ["benchmark.py", *flags.split(), "--baseline", str(ROOT), "--parts", *parts])
     monkeypatch.setattr("logging.disable", lambda level: None)
@@ -77,8 +87,21 @@ def test_resident_memory_finds_the_four_copies_of_a_plain_loop():
     assert in_fresh_process(measure, MALLOC_MMAP_THRESHOLD_="65536") == pytest.approx(16, rel=0.05)
 
 
-def test_the_memory_chart_is_drawn(tmp_path):
-    chart.memory({"float32 weights": {"torch": 16.0, "kernels": 16.0, "8 bits": 10.2}}, tmp_path / "memory.png")
+def test_the_memory_chart_has_each_figure_in_its_row_and_under_its_name(tmp_path, monkeypatch):
+    peaks = {
+        "float32": {"torch": 16.0, "kernels": 15.0, "8 bits": 10.2},
+        "bfloat16": {"torch": 20.0, "kernels": 14.0, "8 bits": 7.1},
+    }
+    figure = Figure()
+    monkeypatch.setattr(chart, "Figure", lambda **_: figure)
+    chart.memory(peaks, tmp_path / "memory.png")
+    (axes,) = figure.axes
+    rows = {round(each.get_position()[1]): each.get_text() for each in axes.get_yticklabels()}
+    drawn = {row: {} for row in peaks}
+    for bars in axes.containers:
+        for bar in bars:
+            drawn[rows[round(bar.get_center()[1])]][bars.get_label()] = bar.get_width()
+    assert drawn == peaks
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -91,12 +114,18 @@ def test_small_updates_add_up_on_8_bit_state_and_vanish_in_plain_bfloat16():
 
 def test_the_host_time_is_taken_only_of_a_fused_step():
     setups = {"recipe": host.Setup(tensors=8), "ours": host.Setup("UpdaterCuda", tensors=8, experts=True)}
-    times = in_fresh_process(partial(host.least_times, setups, rounds=1))
+    times = in_a_fork(host.least_times, setups, rounds=1)
     assert list(times) == ["recipe", "ours"]
     with pytest.raises(RuntimeError, match="no fused step"):
         host.Run(host.Setup("UpdaterCuda", {"fuse": False}, tensors=8))
 
 
-def test_the_cuda_class_keeps_no_gradient_memory_through_the_forward_pass(capfd):
-    in_fresh_process(partial(weights.forward_memory, Namespace(baseline=None)))
-    assert re.findall(r"(\d+)\.0\d \|", capfd.readouterr().out) == ["14", "14", "18", "22"]
+def printed_by(function, *arguments):
+    with redirect_stdout(io.StringIO()) as out:
+        function(*arguments)
+    return out.getvalue()
+
+
+def test_the_cuda_class_keeps_no_gradient_memory_through_the_forward_pass():
+    out = in_a_fork(printed_by, weights.forward_memory, Namespace(baseline=None))
+    assert re.findall(r"(\d+)\.0\d \|", out) == ["14", "14", "18", "22"]

@@ -18,22 +18,23 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import train
+from forks import forked, output_of
 from helpers import assert_identical
-from programs import ROOT, TRAIN, checkpoint, image_folder, python, started, summary
+from programs import ROOT, TORCHRUN, TRAIN, checkpoint, image_folder, python, summary
 from training.data import load_digits
 from training.errors import UserError
 from training.layers import by_layer, plot_layers
 from updaters import Updater
 
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
 SHARD = "--opt-shard-state"
-# Several runs in one torchrun job, which takes longer to start than they do. It prints each rank's errors.
+# Several runs in one job of two ranks. It prints each rank's errors.
 RUNS = """
-import json, sys
+import json, sys, warnings
 import torch, torch.distributed as dist
 from disk import files_limited_to
 import train
 
+warnings.filterwarnings("error", "The run was saved on")
 dist.init_process_group("gloo")
 ranks = train.Ranks(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
 for flags, disk_of_rank_1 in json.loads(sys.argv[1]):
@@ -94,7 +95,7 @@ def test_under_torchrun_it_resumes_with_and_without_shards_evaluates_exactly_and
     ]
     (tmp_path / "runs.py").write_text(RUNS)
     shutil.copy(Path(__file__).with_name("disk.py"), tmp_path)
-    out = python(*TORCHRUN, tmp_path / "runs.py", json.dumps(runs), PYTHONWARNINGS="error:The run was saved on")
+    out = output_of(tmp_path / "runs.py", json.dumps(runs), ranks=2)
     for rank in range(2):
         full, lamb = re.findall(rf"rank {rank} error: (.*)", out)
         assert re.search(r"cannot write .*first/last: .*File too large", full) and "Lamb is not known" in lamb
@@ -169,9 +170,9 @@ def test_a_killed_run_resumes_to_the_same_end(call, tmp_path):
     flags = ["--epochs", 4, "-b", 4, "--grad-accum-steps", 3, "--model-ema", "--loss-scale", "dynamic"]
     killed = tmp_path / "killed"
     common = ["--device", "cpu", "--data-dir", tmp_path / "data", "--img-size", 32, "--output", killed]
-    with started(TRAIN, *common, *flags) as process:
+    with forked(TRAIN, *common, *flags) as job:
         while not (killed / "last.pth.tar").exists():
-            assert process.poll() is None, process.stderr.read()
+            assert job.is_running(), job.err
             time.sleep(0.01)
     assert checkpoint(killed)["epoch"] < 3
     call(*flags, "--resume", killed / "last.pth.tar", folder="killed")
@@ -233,10 +234,18 @@ def test_a_layers_figures_are_those_of_its_weight_and_bias_as_one_vector():
     assert layers == {"0": pytest.approx((8**0.5, 0.1 * 8**0.5 / before))}
 
 
-@pytest.mark.parametrize("update", [(math.nan, 0.0), (0.0, 0.0), (1.0, 1.0)], ids=str)
-def test_the_layers_can_be_drawn_from_one_update_however_it_went(update, tmp_path):
-    plot_layers({0: {"fc": update}}).savefig(tmp_path / "layers.png")
-    Image.open(tmp_path / "layers.png").verify()
+@pytest.mark.parametrize(
+    ("update", "colours"),
+    [((math.nan, 0.0), ["red", "grey"]), ((0.0, 0.0), ["grey", "grey"]), ((1.0, 1.0), ["scale", "scale"])],
+    ids=str,
+)
+def test_one_update_is_drawn_red_for_nan_grey_for_0_and_else_on_the_scale(update, colours, tmp_path):
+    figure = plot_layers({0: {"fc": update}})
+    figure.savefig(tmp_path / "layers.png")
+    image = Image.open(tmp_path / "layers.png").convert("RGB")
+    middles = [panel.transAxes.transform((0.5, 0.5)) for panel in figure.axes[:2]]
+    names = {(255, 0, 0): "red", (211, 211, 211): "grey", (255, 255, 255): "blank"}
+    assert [names.get(image.getpixel((int(x), int(image.height - y))), "scale") for x, y in middles] == colours
 
 
 def test_8_bit_state_resumes_exactly_and_also_into_32_bits(call):

@@ -7,6 +7,8 @@ import pytest
 import show_faults
 from programs import ROOT
 
+pytestmark = pytest.mark.any_torch
+
 
 def sick_and_mended(fault):
     """The mended run must get no complaint, and the docs must quote the sick one's warnings as they are."""

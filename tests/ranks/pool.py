@@ -1,8 +1,6 @@
 """Real processes over gloo on the loopback address, started once and handed one test after another."""
 
 import datetime
-import multiprocessing
-import os
 import queue
 import traceback
 
@@ -10,14 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from forks import SERVER, settle
+
 LIMIT = 90
-# Imported once, by the process that the ranks are forked from.
-SLOW_IMPORTS = ["pytest", "timm", *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining"))]
 
 
 def _serve(rank, size, store, tasks, answers):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
+    settle()
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=LIMIT), size, rank)
     for function, arguments in iter(tasks.get, None):
         try:
@@ -49,11 +46,10 @@ class Ranks:
                 pytest.fail(failure, pytrace=False)
 
     def _start(self):
-        context, store = multiprocessing.get_context("forkserver"), self.folders.mktemp("ranks") / "store"
-        context.set_forkserver_preload(SLOW_IMPORTS)
-        self.tasks, self.answers = [context.Queue() for _ in range(self.size)], context.Queue()
+        store = self.folders.mktemp("ranks") / "store"
+        self.tasks, self.answers = [SERVER.Queue() for _ in range(self.size)], SERVER.Queue()
         for rank, tasks in enumerate(self.tasks):
-            self.processes.append(context.Process(target=_serve, args=(rank, self.size, store, tasks, self.answers)))
+            self.processes.append(SERVER.Process(target=_serve, args=(rank, self.size, store, tasks, self.answers)))
             self.processes[-1].start()
 
     def stop(self):

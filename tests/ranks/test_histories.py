@@ -10,11 +10,11 @@ from histories import CLIPS, DECAY, Net, draw_history, freeze, make_optimizers, 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from helpers import assert_identical
+from helpers import assert_identical, on_any_torch
 from joined import no_warnings
 from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWithScaler
 
-HISTORIES = int(os.environ.get("UPDATERS_HISTORIES", 12))
+SEEDS = range(int(os.environ.get("UPDATERS_HISTORIES", 12)))
 
 
 class Run:
@@ -127,7 +127,7 @@ def on_ranks_low_precision(seed, folder):
     assert_follows_reference(history, sharded, tolerance=0.7 if history.optimizer == "muon" else 0.1)
 
 
-@pytest.mark.parametrize("seed", range(HISTORIES))
+@pytest.mark.parametrize("seed", [*SEEDS[:6], *on_any_torch(SEEDS[6:])])
 @pytest.mark.parametrize("check", [on_ranks_float32, on_ranks_low_precision], ids=["float32", "low precision"])
 def test_a_random_history_equals_one_process_in_float64(two, four, check, seed, tmp_path):
     (four if seed % 3 == 0 else two)(check, seed, tmp_path / "run")

@@ -1,9 +1,12 @@
 """`shard_state`. Each `on_ranks_*` function runs on every rank. test_histories.py has the random runs."""
 
 import copy
+import gc
 import inspect
 import random
 from functools import partial
+from itertools import compress
+from types import FunctionType, ModuleType
 
 import pytest
 import timm.optim
@@ -15,7 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from folders import DATA, STORAGES, Net, adamw
-from helpers import Spy, Weights, assert_identical, batches, loss_of, on_cpu, plain_sgd, push, warns_once
+from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push, warns_once
 from joined import no_warnings, sharded
 from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWarning, create_updater
 from updaters._ranks.shardable import _PER_TENSOR
@@ -57,6 +60,19 @@ def has_state(updater):
     return [bool(optimizer.state.get(each)) for group in optimizer.param_groups for each in group["params"]]
 
 
+def held_bytes(updater):
+    """The memory of all tensors that can be reached from the updater."""
+    seen, waiting, sizes = {}, [updater], {}
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in seen and not isinstance(each, type | ModuleType | FunctionType):
+            seen[id(each)] = each
+            waiting += gc.get_referents(each)
+            if isinstance(each, torch.Tensor):
+                sizes[each.untyped_storage().data_ptr()] = each.untyped_storage().nbytes()
+    return sum(sizes.values())
+
+
 def test_the_shares_differ_by_at_most_the_largest_tensor():
     for rng in map(random.Random, range(200)):
         owners, sizes = Owners(0, rng.randint(2, 9), lambda _: True), []
@@ -74,7 +90,8 @@ def on_ranks_one_owner(storage):
     assert [sum(each) for each in zip(*everyones(has_state(updater)), strict=True)] == [1] * 7
     masters = [each.dtype is torch.float32 for each in updater.optimizer.param_groups[0]["params"]]
     assert storage != "masters" or masters == has_state(updater)
-    assert len(updater._averages.values[0]) == sum(has_state(updater))
+    owned = sum(each.numel() for each in compress(updater.model.parameters(), has_state(updater)))
+    assert held_bytes(updater) - held_bytes(train(build(storage, averages=[]))) == 4 * owned
     for stateful in (updater, updater.optimizer):
         with pytest.raises(RuntimeError, match=r"updater\.save"):
             stateful.state_dict()
@@ -87,42 +104,40 @@ def test_one_rank_alone_has_each_tensors_state(three, storage):
     three(on_ranks_one_owner, storage)
 
 
-def on_ranks_known_optimizers(folder):
+def on_ranks_known_optimizers(library, folder):
     """With more ranks than tensors in a group, so that some optimizers get no gradient at all."""
-    for library, names in _PER_TENSOR.items():
-        modules = (
-            [torch.optim] if library == "torch" else [x for _, x in inspect.getmembers(timm.optim, inspect.ismodule)]
-        )
-        for name in set(names) - {"SparseAdam"}:
-            cls = next(x for each in modules if (x := getattr(each, name, None)) and x.__module__.startswith(library))
+    modules = [torch.optim] if library == "torch" else [x for _, x in inspect.getmembers(timm.optim, inspect.ismodule)]
+    for name in set(_PER_TENSOR[library]) - {"SparseAdam"}:
+        cls = next(x for each in modules if (x := getattr(each, name, None)) and x.__module__.startswith(library))
 
-            def make(parameters, cls=cls):
-                return cls([{"params": [each]} for each in parameters], lr=0.01)
+        def make(parameters, cls=cls):
+            return cls([{"params": [each]} for each in parameters], lr=0.01)
 
-            def run(updater, seeds):
-                for seed in seeds:
-                    generator = torch.Generator().manual_seed(seed + 10 * dist.get_rank())
-                    push(updater, *(torch.randn(each.shape, generator=generator) for each in updater.model.w))
-                return updater
+        def run(updater, seeds):
+            for seed in seeds:
+                generator = torch.Generator().manual_seed(seed + 10 * dist.get_rank())
+                push(updater, *(torch.randn(each.shape, generator=generator) for each in updater.model.w))
+            return updater
 
-            def new(shard_state, make=make):
-                return build(
-                    optimizer=make, shard_state=shard_state, model=Weights(torch.ones(4, 3), torch.eye(5)), fuse=False
-                )
+        def new(shard_state, make=make):
+            return build(
+                optimizer=make, shard_state=shard_state, model=Weights(torch.ones(4, 3), torch.eye(5)), fuse=False
+            )
 
-            first, resumed = run(new(True), range(3)), new(True)
-            first.save(folder)
-            resumed.load(folder)
-            expected = outcome(run(new(False), range(7)))
-            assert_identical([name, outcome(run(resumed, range(3, 7)))], [name, expected])
-            if dist.get_rank() == 0:  # A folder with state that differed between ranks would be refused.
-                model = Weights(torch.ones(4, 3), torch.eye(5))
-                Updater(model, make(model.parameters()), averages=[Average(0.9)]).load(folder)
-            dist.barrier()
+        first, resumed = run(new(True), range(3)), new(True)
+        first.save(folder)
+        resumed.load(folder)
+        expected = outcome(run(new(False), range(7)))
+        assert_identical([name, outcome(run(resumed, range(3, 7)))], [name, expected])
+        if dist.get_rank() == 0:  # A folder with state that differed between ranks would be refused.
+            model = Weights(torch.ones(4, 3), torch.eye(5))
+            Updater(model, make(model.parameters()), averages=[Average(0.9)]).load(folder)
+        dist.barrier()
 
 
-def test_each_known_optimizer_gives_the_same_bits_and_resumes(three, tmp_path):
-    three(on_ranks_known_optimizers, tmp_path / "run")
+@pytest.mark.parametrize("library", ["torch", *on_any_torch(each for each in _PER_TENSOR if each != "torch")])
+def test_each_known_optimizer_gives_the_same_bits_and_resumes(three, library, tmp_path):
+    three(on_ranks_known_optimizers, library, tmp_path / "run")
 
 
 def on_ranks_sparse(folder):
@@ -219,11 +234,14 @@ def on_ranks_transforms():
     updater = None
     assert_identical(*map(decayed, both("masters", clip_value=None, transforms=[look])))
     assert len(seen) == 2 * 3 * 7
-    updater = build("masters", transforms=[lambda _: 1 / 0])
+    updater = train(build("masters", transforms=[lambda _: None]))
+    lean = held_bytes(train(build("masters")))
+    assert held_bytes(updater) == lean  # The float32 copies of other ranks' weights last only as long as the call.
+    updater.transforms = [lambda _: 1 / 0]
     with pytest.raises(ZeroDivisionError):
         train(updater)
     assert {type(each) for each in updater.model.parameters()} == {nn.Parameter}
-    assert all(x.grad_owner.untyped_storage().nbytes() <= 4 for x in updater._parameters.remote)
+    assert held_bytes(updater) == lean
 
 
 def test_transforms_see_every_gradient_in_float32(two):

@@ -7,14 +7,13 @@ import torch.distributed.checkpoint as dcp
 from comparing import distance, run_main, weights
 
 import pretrain_gpt
+from forks import output_of
 from helpers import assert_identical
 from nanogpt import GPT
 from pretrain_gpt import CONTEXT, WIDTH, Config
-from programs import python
 
 FILE = Path(pretrain_gpt.__file__)
 TEXT = torch.tensor(list(FILE.read_bytes()), dtype=torch.uint8)
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"
 FACTORS = [1, 1, 1, 1, 2 / 3, 1 / 3]  # A run of six steps is too short for a warm-up.
 
 
@@ -75,8 +74,8 @@ def test_a_run_that_dies_resumes_from_its_last_save_bit_for_bit(tmp_path, capsys
 
 def test_two_ranks_and_then_three_equal_the_plain_loop_on_the_joined_batch(tmp_path, monkeypatch, capsys):
     flags = FILE, "--device", "cpu", "--checkpoint", tmp_path, "--steps", 6, "--batch-size", 4
-    python(*TORCHRUN, 2, FILE, *flags, "--stop-at", 3)
-    resuming, held_out = python(*TORCHRUN, 3, FILE, *flags).splitlines()[-2:]  # Gloo may print before them.
+    output_of(FILE, *flags, "--stop-at", 3, ranks=2)
+    resuming, held_out = output_of(FILE, *flags, ranks=3).splitlines()[-2:]  # Gloo may print before them.
     assert resuming.endswith("after step 3")
     # One process opens the folder too, and has nothing left to train.
     assert run_main(pretrain_gpt, monkeypatch, capsys, *flags) == [f"resuming {tmp_path} after step 6", held_out]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from comparing import distance, run_main, weights
@@ -86,6 +88,7 @@ def test_on_real_text_the_recipe_ends_within_2_percent_of_the_clean_run():
 
 
 def test_the_program_prints_each_fault_under_each_guard(monkeypatch, capsys):
+    monkeypatch.setattr(self_healing, "GPT", partial(GPT, width=16))
     lines = run_main(self_healing, monkeypatch, capsys, "--steps", 30)
     assert len(lines) == 12
     assert "+0.0%" in lines[0]

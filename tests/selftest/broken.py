@@ -9,6 +9,7 @@ import sys
 from updaters.__main__ import main
 from updaters._kernels import native
 from updaters._kernels.job import Batch
+from updaters._selftest import speed
 from updaters._selftest.cases import PRECISIONS
 
 step = native.step
@@ -34,7 +35,8 @@ def on_matrices(batches, *rest):
 if __name__ == "__main__":
     if sys.argv[1] == "absent":
         native.load = lambda: False
-    else:
+    elif sys.argv[1] != "none":
         native.step = globals()[sys.argv[1]]
     PRECISIONS[:] = [each for each in PRECISIONS if each.name == "fp32"]
+    speed.sizes = lambda machine: (2, 4096)  # No time is looked at.
     sys.exit(main(["check", "--device", "cpu"]))

@@ -1,7 +1,4 @@
-"""Under torchrun, this runs the self-test once for each fault, on few cases. `### fault` comes before its output.
-
-One job serves all faults, since a job takes longer to start than to check.
-"""
+"""On two ranks, this runs the self-test once for each fault, on few cases. `### fault` comes before its output."""
 
 from datetime import timedelta
 from functools import partial
@@ -15,7 +12,7 @@ from updaters._health.replicas import ReplicaCheck
 from updaters._kernels import native
 from updaters._ranks import group
 from updaters._ranks.sharing import Sharing
-from updaters._selftest import cases, check
+from updaters._selftest import cases, check, speed
 from updaters._selftest.machine import find_machine
 from updaters._step import muon
 from updaters._weights.masters import MasterStorage
@@ -23,6 +20,7 @@ from updaters._weights.owners import Owners
 from updaters._weights.remote import REMOTE
 
 machine = find_machine("cpu")
+speed.sizes = lambda machine: (2, 4096)  # No time is looked at.
 
 
 def only(patch, precision, step, *ways):

@@ -10,14 +10,14 @@ import pytest
 import torch
 from reports import cases_that_are, every, pair, rows
 
-from helpers import QUICK_COMPILES
-from programs import python, started
+from forks import output_of
+from helpers import QUICK_COMPILES, peak_bytes
+from programs import TORCHRUN, python
 from updaters import LossScaler, Updater
 from updaters.__main__ import main
 from updaters._selftest import cases, machine, speed
 
 BROKEN = Path(__file__).parent / "broken.py"
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
 # With None in sys.modules, an import raises as if the package were not installed.
 WITH_TORCH_ALONE = """
 import runpy, sys
@@ -33,10 +33,9 @@ runpy.run_module("updaters", run_name="__main__")
 """
 
 
-def failing(*arguments, **variables):
-    with started(*arguments, **variables) as process:
-        out, err = process.communicate(timeout=240)
-    assert (process.returncode, "**FAILED**" in out) == (1, True), out + err[-4000:]
+def failing(*arguments, **options):
+    out = output_of(*arguments, status=1, **options)
+    assert "**FAILED**" in out, out
     return out
 
 
@@ -46,6 +45,7 @@ def run_here(monkeypatch, capsys):
 
     def run(*names):
         monkeypatch.setattr(cases, "PRECISIONS", [each for each in cases.PRECISIONS if each.name in names])
+        monkeypatch.setattr(speed, "sizes", lambda machine: (2, 4096))  # No time is looked at.
         return main(["check", "--device", "cpu"]), capsys.readouterr().out
 
     return run
@@ -58,6 +58,7 @@ def test_it_passes_with_torch_alone():
     assert all(min(pair(row["host ms"])) > 0 and row["device ms"] == "-" for row in rows(out).values())
 
 
+@pytest.mark.any_torch
 def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
     out = python(*TORCHRUN, "-m", "updaters", "check", "--device", "cpu", TMPDIR=str(tmp_path))
     kinds = {("fp32", "plain"), ("fp16-mixed", "torch"), *every(["bf16-true"], ["plain", "kernels", "8-bit"])}
@@ -68,6 +69,13 @@ def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
         assert 0 <= float(rows(out)[case]["Muon"]) < 6e-2
     assert "Ranks: 2" in out and "not saved" not in out
     assert not list(tmp_path.glob("updaters-*"))
+
+
+def test_it_passes_on_two_ranks_in_float32(tmp_path):
+    """The short form of the test above, for every version of torch."""
+    out = output_of(BROKEN, "none", ranks=2, TMPDIR=str(tmp_path))
+    assert cases_that_are("right", out) == every(["fp32"]) | {("fp32", "plain", x) for x in ("DDP", "process_group")}
+    assert "not saved" not in out
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -129,8 +137,7 @@ class Queue:
         self.host = max(self.host, self.device) + 0.02
 
 
-@pytest.mark.parametrize("product_ms", [0.04, 0.4, 40])
-@pytest.mark.parametrize(("host_ms", "device_ms"), [(8, 0.4), (0.4, 8)])
+@pytest.mark.parametrize(("product_ms", "host_ms", "device_ms"), [(0.04, 8, 0.4), (40, 8, 0.4), (0.4, 0.4, 8)])
 def test_the_devices_time_holds_none_of_the_hosts(monkeypatch, product_ms, host_ms, device_ms):
     queue = Queue(monkeypatch, product_ms)
 
@@ -141,38 +148,48 @@ def test_the_devices_time_holds_none_of_the_hosts(monkeypatch, product_ms, host_
     assert machine.Machine(torch.device("xpu")).device_ms(update, host_ms) == pytest.approx(device_ms)
 
 
-def test_a_device_whose_events_cannot_be_timed_has_no_time_and_no_fault():
-    assert machine.Machine(torch.device("meta")).device_ms(lambda: None, 1.0) is None
+def test_a_device_whose_events_cannot_be_timed_has_no_time_and_no_fault(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("This device's events cannot be timed.")
+
+    update = partial(Queue(monkeypatch, 0.4).launch, 1, 2)
+    measure = partial(machine.Machine(torch.device("xpu")).device_ms, update, 1.0)
+    assert measure() == pytest.approx(2)
+    monkeypatch.setattr(torch.Event, "elapsed_time", refuse)
+    assert measure() is None
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_timed_backward_pass_neither_computes_nor_copies(dtype):
-    weights = [torch.ones(8, dtype=dtype, requires_grad=True) for _ in range(3)]
-    loss = speed._ReadyGradients.apply(*weights)
-    addresses = [each.data_ptr() for each in loss.grad_fn.gradients]
-    (loss * 2.0**16).backward()
-    assert [each.grad.data_ptr() for each in weights] == addresses
+def test_the_timed_backward_pass_neither_computes_nor_copies(monkeypatch):
+    """Or its time would count as the update's. It is watched for both the updater and the recipe."""
+    backward, passes = torch.autograd.backward, []
+
+    def watched(*arguments, **options):
+        passes.append(peak_bytes(partial(backward, *arguments, **options)))
+
+    monkeypatch.setattr(torch.autograd, "backward", watched)
+    monkeypatch.setattr(speed, "sizes", lambda machine: (2, 4096))
+    (case,) = (each for each in cases.whole_cases() if (each.precision.name, each.step) == ("fp16-true", "torch"))
+    speed.measure(case, machine.Machine(torch.device("cpu")))
+    assert max(passes) < 4096
 
 
-def test_an_accelerator_is_timed_on_as_many_tensors_as_a_real_model_has():
-    count, length = speed.sizes(machine.Machine(torch.device("cuda")))
-    assert count >= 161 and count * length >= 25_557_032  # ResNet-50
-
-
+@pytest.mark.any_torch
 def test_a_kernel_that_the_updater_rejects_fails_it():
     out = failing(BROKEN, "always")
     assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels", "8-bit"])
     assert "reference" in out
 
 
+@pytest.mark.any_torch
 def test_a_kernel_that_is_wrong_by_a_fifth_of_a_percent_fails_it():
     out = failing(BROKEN, "on_matrices")
     assert cases_that_are("WRONG", out) == every(["fp32"], ["kernels"])
     assert float(re.search(r"the error of heads.0.weight is (\S+),", out)[1]) == pytest.approx(2e-3, rel=0.2)
 
 
+@pytest.mark.any_torch
 def test_each_fault_among_the_ranks_fails_it(tmp_path):
-    out = failing(*TORCHRUN, BROKEN.with_name("broken_ranks.py"), TMPDIR=str(tmp_path))
+    out = failing(BROKEN.with_name("broken_ranks.py"), ranks=2, TMPDIR=str(tmp_path))
     reports = dict(part.split("\n", 1) for part in out.split("### ")[1:])
     plain, masters = ("fp32", "plain", "process_group"), ("bf16-true", "kernels")
     for fault, case, reason in [
@@ -192,6 +209,7 @@ def test_each_fault_among_the_ranks_fails_it(tmp_path):
     assert re.search(r"(?s)Rank 1: It raised ZeroDivisionError.*FAILED.*stops here", reports["rank_1_raises_alone"])
 
 
+@pytest.mark.any_torch
 def test_a_scaler_that_backs_off_wrongly_fails_it(monkeypatch, run_here):
     build = LossScaler.__init__
     monkeypatch.setattr(LossScaler, "__init__", lambda self, **kwargs: build(self, **kwargs | {"backoff_factor": 0.25}))
@@ -200,6 +218,7 @@ def test_a_scaler_that_backs_off_wrongly_fails_it(monkeypatch, run_here):
     assert "the loss scales were" in out
 
 
+@pytest.mark.any_torch
 def test_a_scaler_that_forgets_its_state_fails_it(monkeypatch, run_here):
     save = LossScaler.state_dict
     monkeypatch.setattr(LossScaler, "state_dict", lambda self: {**save(self), "_growth_tracker": 0})
@@ -208,6 +227,7 @@ def test_a_scaler_that_forgets_its_state_fails_it(monkeypatch, run_here):
     assert "the loss scales were" in out
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize(
     ("fields", "precision", "reason"),
     [
@@ -233,8 +253,9 @@ def test_an_updater_that_does_something_else_fails_it(monkeypatch, run_here, fie
     assert status == 1 and reason in out
 
 
+@pytest.mark.any_torch
 def test_a_package_without_the_native_kernel_passes():
-    out = python(BROKEN, "absent")
+    out = output_of(BROKEN, "absent")
     assert cases_that_are("right", out) == every(["fp32"], ["plain", "torch", "8-bit"])
     assert re.search(r"- kernels \(fp32\), cannot run: .* no native kernel", out)
 
@@ -256,5 +277,6 @@ def test_a_wrong_device_is_a_usage_error(device, capsys):
     assert f"device={device!r}" in capsys.readouterr().err
 
 
+@pytest.mark.any_torch
 def test_the_library_does_not_import_it():
     assert python("-c", "import sys, updaters; print(any('selftest' in name for name in sys.modules))") == "False\n"

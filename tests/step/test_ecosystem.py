@@ -16,6 +16,7 @@ from helpers import (
     loss_of,
     net,
     norm_clip,
+    on_any_torch,
     plain_loop,
     poisoned,
     run,
@@ -54,7 +55,9 @@ def _no_compiling():
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        metafunc.parametrize("name", ON_XLA if metafunc.config.getoption("--xla") else MAKERS)
+        torchs = [name for name in MAKERS if name.startswith("torch.")]
+        names = [*torchs, *on_any_torch(name for name in MAKERS if name not in torchs)]
+        metafunc.parametrize("name", ON_XLA if metafunc.config.getoption("--xla") else names)
 
 
 def test_each_equals_its_plain_loop_with_a_scaler_a_clip_and_a_skip(scaled_kind, name):

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import weakref
 from functools import partial
 
@@ -14,7 +15,6 @@ from bench.counting import Operators
 from helpers import Kind, Spy, Weights, assert_identical, assert_same_weights, everything, no_warning, push
 from updaters import Updater, UpdaterCuda
 from updaters._kernels import native
-from updaters._step.table import Table
 
 STEPS = {"kernels": (Updater, True), "torch": (Updater, "torch"), "cuda": (UpdaterCuda, True)}
 fused_steps = pytest.mark.parametrize(("cls", "fuse"), STEPS.values(), ids=STEPS)
@@ -89,22 +89,33 @@ def test_a_change_between_updates_is_followed_as_the_plain_loop_does(cls, fuse, 
     assert_same_weights(model, reference)
 
 
+def python_calls(fn):
+    """How many calls `fn()` makes of the library's Python functions."""
+    modules, before = [], sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__package__")))
+    try:
+        fn()
+    finally:
+        sys.setprofile(before)
+    return sum(str(each).startswith("updaters") for each in modules)
+
+
 @fused_steps
-def test_experts_that_take_turns_equal_the_plain_loop_and_are_each_checked_once(cls, fuse, monkeypatch):
+def test_experts_that_take_turns_equal_the_plain_loop_and_cost_more_only_at_their_first_turn(cls, fuse):
     model, reference = (Weights(*torch.ones(6, 7)) for _ in range(2))
     updater, optimizer = Kind(cls, "cpu").build(model, AdamW, fuse=fuse, clip_value=2.0), AdamW(reference.parameters())
-    checks, check, chance = [], Table.check_and_collect, random.Random(0)
-    monkeypatch.setattr(Table, "check_and_collect", lambda *given: checks.append(step) or check(*given))
+    costs, chance = [], random.Random(0)
     for step in range(30):
         chosen = [step] if step < 6 else chance.sample(range(6), 2)
         gradients = [torch.randn(7) if at in chosen else None for at in range(6)]
-        push(updater, *gradients)
+        costs.append(python_calls(partial(push, updater, *gradients)))
         reference(*gradients).backward()
         nn.utils.clip_grad_norm_(reference.parameters(), 2.0)
         optimizer.step()
         optimizer.zero_grad()
     assert_same_weights(model, reference)
-    assert checks == list(range(6))
+    assert updater.step_names != ("plain",)
+    assert max(costs[6:]) < min(costs[:6]), costs
 
 
 @pytest.mark.parametrize("fuse", [True, "torch", False])

@@ -40,6 +40,7 @@ def masters(updater):
     return [values(each) for group in updater.optimizer.param_groups for each in group["params"]]
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize(("master_weights", "expected"), [(None, 0.9), (False, 1.0)])
 def test_a_thousand_small_updates_add_up(kind, master_weights, expected):
     if kind.scales or master_weights is False:

@@ -144,7 +144,7 @@ def counted_together():
 
 
 def replicas():
-    torch_xla.launch(replica)
+    torch_xla.launch(replica, start_method="fork")  # A spawned process would make all imports again.
 
 
 def mesh():
