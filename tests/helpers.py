@@ -183,6 +183,16 @@ def assert_identical(actual, expected):
             assert leaf == other
 
 
+def stepped(updater):
+    """The optimizers' tensors in their order, each as its master if it has one, and as shards where it is sharded."""
+    found = []
+    for optimizer in updater.optimizer if isinstance(updater.optimizer, list) else [updater.optimizer]:
+        masters = optimizer.state_dict().get("master_weights", {})
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        found += [masters.get(at, param) for at, param in enumerate(params)]
+    return found
+
+
 def everything(updater):
     """A copy of the model's and the updater's state."""
     state = {"updater": updater.state_dict(), "model": dict(updater.model.state_dict())}

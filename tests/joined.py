@@ -21,6 +21,7 @@ from helpers import (
     norm_clip,
     on_cpu,
     poisoned,
+    stepped,
     values,
 )
 from updaters import UpdaterWarning
@@ -133,4 +134,4 @@ def check(updater, results, ranks, weighted=True, tolerance=1e-5, place=None, **
     assert updater.num_updates == 2
     assert updater.scaler is None or updater.scaler.get_scale() == 128.0
     expected = whole(place(model).parameters()) if place else model
-    assert_same_weights(whole(updater.optimizer.param_groups[0]["params"]), expected, atol=tolerance)
+    assert_same_weights(whole(stepped(updater)), expected, atol=tolerance)

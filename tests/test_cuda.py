@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import fields
 from functools import partial
 
 import pytest
@@ -261,7 +262,7 @@ def test_a_deferred_call_gets_ordinary_tensors_that_it_may_keep(cls, gpu):
     updater, history = warm(cls, "meta"), []
     updater.after_step(history.append, updater.apply(updater.model[0].sum()))
     updater.flush()
-    tensors = list(vars(history[0]).values())[1:]
+    tensors = [getattr(history[0], each.name) for each in fields(history[0])[1:]]
     assert gpu.pinned
     assert [(each.device.type, gpu.is_pinned(each)) for each in tensors] == [("cpu", False)] * 5
 

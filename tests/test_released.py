@@ -6,13 +6,12 @@ Version 0.1.0 wrote the files here with torch 2.9, and 0.2.0 those that have its
 import dataclasses
 import importlib
 import pickle
-import re
 
 import pytest
 import torch
 
 import updaters
-from helpers import DATA, assert_identical, batches, net, run, values
+from helpers import DATA, assert_identical, batches, net, run, stepped, values
 
 HOMES = {
     "cuda": ["UpdaterCuda", "UpdaterCudaWithScaler"],
@@ -54,6 +53,7 @@ def test_a_pickled_step_result_opens():
         ("model_with_masters.pt", b"updaters.loads\n_merge"),
         ("model_from_shards.pt", b"updaters.loads\n_share_versions"),
         ("model_with_masters_0.2.0.pt", b"updaters._weights.loads\nmerge_load"),
+        ("0.3.0/model_with_masters.pt", b"updaters.hooks\nmerge_load"),
         ("model_from_shards_0.2.0.pt", b"updaters._weights.loads\nshare_versions"),
     ],
 )
@@ -66,10 +66,10 @@ def test_a_whole_pickled_model_opens_and_trains(kind, file, hook):
         run(updater, batches(2))
         updater.model.load_state_dict(net(seed=1).state_dict())
         run(updater, batches(2))
-    assert_identical(*(each.optimizer.param_groups[0]["params"] for each in (opened, fresh)))
+    assert_identical(*map(stepped, (opened, fresh)))
 
 
-def test_a_new_pickle_of_a_model_names_no_private_module():
-    model = net().bfloat16()
-    updaters.Updater(model, torch.optim.SGD(model.parameters()))
-    assert set(re.findall(rb"updaters[.\w]*(?=\n)", pickle.dumps(model, protocol=2))) == {b"updaters.hooks"}
+def test_a_new_pickle_of_a_model_opens_without_this_package():
+    model = net(batchnorm=True).bfloat16()
+    updater = updaters.Updater(model, torch.optim.SGD(model.parameters()))
+    assert b"updaters" not in pickle.dumps(updater.model)

@@ -102,13 +102,15 @@ def test_spikes_that_are_not_in_a_row_are_all_vetoed(kind):
     assert updater.report().skipped == 18
 
 
-def test_a_run_of_spikes_outlasts_an_overflow_and_a_resume_with_no_new_key():
+def test_a_run_of_spikes_outlasts_an_overflow_and_a_resume():
     guard, seen = SkipSpikes(), []
     for norm in [1.0] * 6 + [1e9] * 4 + [math.nan, math.inf] + [1e9] * 8:
         state, guard = through_a_file(guard.state_dict()), SkipSpikes()
         guard.load_state_dict(state)
         seen.append(bool(guard(Gradients(torch.tensor(norm), torch.tensor(False), list))))
-    assert (list(state), seen[12:]) == (["log_mean", "count"], [True] * 6 + [False] * 2)
+    assert seen[12:] == [True] * 6 + [False] * 2
+    guard.load_state_dict({"log_mean": 0.0, "count": 6 + 4 / 16})  # As formats 1 to 3 have a streak of 4.
+    assert guard.state_dict() == {"log_mean": 0.0, "count": 6, "streak": 4}
 
 
 @pytest.mark.parametrize("outlier", [2e-30, 1e30])

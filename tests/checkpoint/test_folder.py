@@ -221,7 +221,7 @@ def test_a_moment_that_is_not_finite_gets_a_warning(tmp_path):
     updater = train(build(EAGER), DATA[:1])
     updater.optimizer.state[updater.model.up.weight]["exp_avg"][0, 0] = torch.nan
     updater.save(tmp_path)
-    with warns_once("up/weight/exp_avg is not finite"):
+    with warns_once("exp_avg of up.weight is not finite"):
         updater.load(tmp_path)
 
 

@@ -118,9 +118,9 @@ def test_a_damaged_folder_is_refused_and_can_be_saved_over(updater, tmp_path, pa
 
 
 def test_a_newer_format_is_refused(updater, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "VERSION", 4)
+    monkeypatch.setattr(writer, "VERSION", 5)
     updater.save(tmp_path)
-    with pytest.raises(ValueError, match=r"format version is 4.*upgrade updaters"):
+    with pytest.raises(ValueError, match=r"format version is 5.*upgrade updaters"):
         updater.load(tmp_path)
 
 

@@ -92,14 +92,21 @@ def ordered(step, named=True, optimizer=MOMENTUM, prefix=""):
     return Updater(model, optimizer(parameters[::step]))
 
 
-@pytest.mark.parametrize(("named", "bare"), [(True, True), (True, False), (False, False)])
-def test_parameters_in_another_order_are_refused(named, bare):
-    source, target = ordered(1, named, prefix="module"), ordered(-1, named)
+def test_a_bare_optimizer_state_in_another_order_is_refused():
+    source, target = ordered(1, prefix="module"), ordered(-1)
     push(source, 1.0, 2.0)
     before = everything(target)
     with pytest.raises(ValueError, match=r"another order.*w\.0.*w\.1"):
-        target.load_state_dict((source.optimizer if bare else source).state_dict())
+        target.load_state_dict(source.optimizer.state_dict())
     assert_identical(everything(target), before)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_state_finds_parameters_in_another_order_by_name(named):
+    source, target = ordered(1, named, prefix="module"), ordered(-1, named)
+    push(source, 1.0, 2.0)
+    target.load_state_dict(source.state_dict())
+    assert [values(target.optimizer.state[each]["momentum_buffer"]) for each in target.model.w] == [[1.0], [2.0]]
 
 
 def test_another_order_is_taken_without_state_or_with_a_hook_that_follows_it():
@@ -153,9 +160,9 @@ LATE_FAILURES = {
     "an array in the EMA": (32, edit("updater", "ema", "module.w.1", change=torch.Tensor.numpy)),
     "a sparse tensor in the EMA": (32, edit("updater", "ema", "module.w.1", change=torch.Tensor.to_sparse)),
     "extra state that is refused": (32, edit("updater", "ema", "module._extra_state", change=lambda _: 2)),
-    "an array as a master": (32, edit("updater", "masters", "1", change=torch.Tensor.numpy)),
-    "a sparse master": (32, edit("updater", "masters", "1", change=torch.Tensor.to_sparse)),
-    "an array as a gradient": (32, edit("updater", "window", "gradients", "1", change=torch.Tensor.numpy)),
+    "an array as a master": (32, edit("updater", "masters", "w.1", change=torch.Tensor.numpy)),
+    "a sparse master": (32, edit("updater", "masters", "w.1", change=torch.Tensor.to_sparse)),
+    "an array as a gradient": (32, edit("updater", "window", "gradients", "w.1", change=torch.Tensor.numpy)),
     "sparse codes": (8, edit("optimizer", "state", 1, "exp_avg_8bit", change=torch.Tensor.to_sparse)),
 }
 
@@ -215,12 +222,12 @@ def test_moments_in_another_dtype_are_cast_as_torch_casts_them(kind, dtype, opti
 
 
 ODD_VALUES = {
-    "exp_avg_sq is negative": (32, edit("optimizer", "state", 0, "exp_avg_sq", change=torch.neg)),
-    "exp_avg_sq_scale is negative": (8, edit("optimizer", "state", 0, "exp_avg_sq_scale", change=torch.neg)),
-    "ema/module.w.0 is not finite": (32, edit("updater", "ema", "module.w.0", change=lambda x: x * math.nan)),
-    "masters/0 is not finite": (32, edit("updater", "masters", "0", change=lambda x: x * math.inf)),
-    "window/scale is not finite": (32, edit("updater", "window", "scale", change=lambda _: math.nan)),
-    "window/scale is negative": (32, edit("updater", "window", "scale", change=lambda _: -1.0)),
+    "exp_avg_sq of w.0 is negative": (32, edit("optimizer", "state", 0, "exp_avg_sq", change=torch.neg)),
+    "exp_avg_sq_scale of w.0 is negative": (8, edit("optimizer", "state", 0, "exp_avg_sq_scale", change=torch.neg)),
+    "module.w.0 of the ema is not finite": (32, edit("updater", "ema", "module.w.0", change=lambda x: x * math.nan)),
+    "master of w.0 is not finite": (32, edit("updater", "masters", "w.0", change=lambda x: x * math.inf)),
+    "scale of the open window is not finite": (32, edit("updater", "window", "scale", change=lambda _: math.nan)),
+    "scale of the open window is negative": (32, edit("updater", "window", "scale", change=lambda _: -1.0)),
 }
 
 

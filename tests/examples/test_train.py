@@ -255,7 +255,8 @@ def test_8_bit_state_resumes_exactly_and_also_into_32_bits(call):
     narrow, wide = (call(*flags, bits, "--epochs", 2, "--resume", first, folder=str(bits)) for bits in (8, 32))
     assert_identical(checkpoint(narrow), unbroken)
     assert unbroken["updater"]["num_updates"] == checkpoint(wide)["updater"]["num_updates"] == 6
-    assert [checkpoint(each)["updater"]["version"] for each in (narrow, wide)] == [2, 1]
+    keys = [checkpoint(each)["optimizer"]["state"].values() for each in (narrow, wide)]
+    assert [any("exp_avg_8bit" in entry for entry in each) for each in keys] == [True, False]
     assert checkpoint(wide)["history"]["loss"][:5] == pytest.approx(unbroken["history"]["loss"][:5], rel=0.05)
     assert (narrow / "last.pth.tar").stat().st_size < 0.5 * (wide / "last.pth.tar").stat().st_size
 

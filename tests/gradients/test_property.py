@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import OPTIMIZERS, Weights, everything, through_a_file, values
+from helpers import OPTIMIZERS, Weights, everything, stepped, through_a_file, values
 
 SIZES = (3, 2)
 
@@ -131,8 +131,7 @@ def check(kind, run):
 
     assert not reference.window
     assert updater.num_updates == reference.updates
-    stepped = updater.optimizer.param_groups[0]["params"]
-    for master, weight, expected in zip(stepped, updater.model.w, reference.model.w, strict=True):
+    for master, weight, expected in zip(stepped(updater), updater.model.w, reference.model.w, strict=True):
         assert values(master) == pytest.approx(values(expected), abs=1e-10 if master.dtype is torch.float64 else 5e-5)
         assert values(weight) == values(master.detach().cpu().to(weight.dtype))
 

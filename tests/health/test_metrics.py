@@ -184,13 +184,13 @@ def test_gradients_from_elsewhere_and_tensors_of_no_module():
     weight.grad = torch.tensor([0.0, 2.0])
     expected = {"loss": 0, "loss_scale": 1, "skipped": 0, "nonfinite": 0, "lr": 1}
     for figure, value in (("grad_norm", 2), ("weight_norm", 5), ("update_ratio", 0.2)):
-        expected[f"{figure}/optimizer parameter 0"] = value
+        expected[f"{figure}/outside_model.0"] = value
     assert updater.apply_gradients().metrics() == pytest.approx(expected)
 
 
 def test_a_result_keeps_its_fields_and_its_copies_keep_the_metrics():
     (result,) = run(Kind(UpdaterCuda, "cpu").build(watch_every=1), batches(1))
-    assert len(astuple(result)) == len(vars(result)) == len(fields(StepResult)) == 6
+    assert len(astuple(result)) == len(fields(StepResult)) == 6
     assert len(result.metrics()) == len(AT_UPDATE) + 3 * 4
     for other in (pickle.loads(pickle.dumps(result)), copy.copy(result), copy.deepcopy(result)):
         assert other.metrics() == result.metrics()
@@ -203,7 +203,7 @@ def assert_watching_changes_nothing(kind, model, optimizer, **fields):
     for every in (None, 1):
         updater = kind.build(copy.deepcopy(model), optimizer, accum_steps=2, clip_value=0.1, **fields)
         updater.ema, updater.watch_every = ModelEmaV3(updater.model).float(), every
-        ends.append(([vars(result) for result in run(updater, data) if not result.skipped], everything(updater)))
+        ends.append(([astuple(result) for result in run(updater, data) if not result.skipped], everything(updater)))
     assert_identical(*ends)
 
 

@@ -169,7 +169,7 @@ def test_a_masked_mean_of_no_tokens_is_a_bad_loss_and_the_advice_mends_it(kind, 
     assert values(updater.model.w[0]) == pytest.approx([-1.0, 0.0], abs=1e-6)
 
 
-def test_it_names_the_transform_that_vetoed_and_an_incident_keeps_its_three_fields(kind):
+def test_it_names_the_transform_that_vetoed(kind):
     def too_large(grads):
         return grads.norm > 5
 
@@ -182,5 +182,8 @@ def test_it_names_the_transform_that_vetoed_and_an_incident_keeps_its_three_fiel
         updater.apply(loss_with(updater.model, [gradient]))
     report = pickle.loads(pickle.dumps(updater.report()))
     assert [each.transform for each in report.incidents] == ["TooSmall", "too_large", None]
-    assert (report.incidents[0], astuple(report.incidents[1])) == (Incident("veto", 0, None), ("veto", 2, None))
+    assert (report.incidents[0], astuple(report.incidents[1])) == (
+        Incident("veto", 0, None, "TooSmall"),
+        ("veto", 2, None, "too_large"),
+    )
     assert ["veto", "too_large", "2"] in [line.split() for line in str(report).splitlines()]

@@ -24,7 +24,7 @@ from helpers import (
     run,
     values,
 )
-from updaters import Updater, UpdaterCuda
+from updaters import Updater
 
 
 @pytest.mark.parametrize(
@@ -121,16 +121,6 @@ def test_an_ema_that_no_longer_matches_is_named_before_anything_moves(kind, make
     CHANGES[change](updater.ema.module)
     run(updater, batches(1))
     assert updater.num_updates == 3
-
-
-def test_a_trailing_ema_does_not_mix_tensors_that_changed_places_meanwhile():
-    model = normed()
-    updater = UpdaterCuda(model, plain_sgd(0.01)(model.parameters()), ema=AveragedModel(model))
-    run(updater, batches(1), flush=False)
-    CHANGES["parametrized"](model)
-    with pytest.raises(ValueError, match="no longer matches"):
-        updater.flush()
-    assert values(updater.ema.module[1].weight) == [1.0] * 3
 
 
 def test_an_ema_may_name_its_modules_otherwise_and_lack_the_last_ones():

@@ -60,7 +60,6 @@ def test_both_equal_a_plain_loop_over_the_good_batches(kind, scheduler, ema):
     assert (updater.num_updates, updater.get_average_lr()) == (5, optimizer.param_groups[0]["lr"])
     assert_same_weights(updater.model, model)
     ours, theirs = (on_cpu(dict(each.state_dict())) for each in (updater.ema, average))
-    del ours["module.1.num_batches_tracked"], theirs["module.1.num_batches_tracked"]
     torch.testing.assert_close(ours, theirs)
 
 
@@ -159,3 +158,79 @@ def test_a_wrong_count_is_refused_by_name(kind, count, error):
     with pytest.raises(error, match=f"num_updates={count}"):
         updater.num_updates = count
     assert (updater.num_updates, updater.get_average_lr()) == (0, 1.0)
+
+
+def test_a_scheduler_that_would_fail_after_a_skipped_update_does_not_fail_the_run(kind):
+    updater = kind.build(Weights([0.0]), "adamw")
+    updater.scheduler = OneCycleLR(updater.optimizer, 0.03, total_steps=2)  # A third step raises.
+    for gradient in (1.0, 1.0, math.nan, math.nan):
+        push(updater, [gradient])
+    assert (updater.num_updates, updater.scheduler.last_epoch) == (2, 2)
+    with pytest.raises(ValueError, match="total steps"):
+        push(updater, [1.0])
+
+
+def halving(kind, lr=1.0):
+    updater = kind.build(Weights([0.0]), plain_sgd(lr))
+    updater.scheduler = ExponentialLR(updater.optimizer, 0.5)
+    return updater
+
+
+@pytest.mark.parametrize("gradient", [1.0, math.nan])
+def test_a_scheduler_that_the_loop_saves_after_the_optimizer_is_at_the_true_count(kind, gradient):
+    updater = halving(kind)
+    for each in (1.0, gradient):
+        push(updater, [each])
+    rate, count = updater.optimizer.state_dict()["param_groups"][0]["lr"], updater.scheduler.state_dict()["last_epoch"]
+    assert (rate, count) == ((0.25, 2) if gradient == 1 else (0.5, 1))
+
+
+@pytest.mark.parametrize("gradient", [1.0, math.nan])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_rate_that_is_set_between_updates_is_the_next_updates(kind, gradient, as_tensor):
+    updater = halving(kind, torch.tensor(1.0) if as_tensor else 1.0)
+    push(updater, [gradient])
+    (group,) = updater.optimizer.param_groups
+    group["lr"].fill_(0.125) if as_tensor else group.update(lr=0.125)
+    assert rates_used(updater, 2) == [0.125, 0.0625]
+
+
+def test_a_rate_that_is_a_tensor_is_taken_back(kind):
+    updater = halving(kind, torch.tensor(1.0))
+    push(updater, [math.nan])
+    assert rates_used(updater, 2) == [1.0, 0.5]
+
+
+def test_a_scheduler_that_is_loaded_after_a_skip_keeps_what_was_loaded(kind):
+    updater = halving(kind)
+    push(updater, [math.nan])
+    updater.scheduler.load_state_dict(updater.scheduler.state_dict() | {"last_epoch": 7})
+    assert (updater.num_updates, updater.scheduler.last_epoch) == (0, 7)
+
+
+def test_a_step_of_ones_own_runs_for_real_updates_only_and_before_apply_returns(kind):
+    class Own:
+        def step(self):
+            seen.append(updater.num_updates)
+
+    seen, updater = [], kind.build(Weights([0.0]), scheduler=Own())
+    lengths = [(push(updater, [gradient]), len(seen))[1] for gradient in (1.0, math.nan, 1.0)]
+    assert (seen, lengths) == ([1, 2], [1, 1, 2])
+
+
+def test_a_loop_that_runs_until_a_count_stops_there(kind):
+    updater, gradients = kind.build(Weights([0.0]), plain_sgd()), iter([1.0, math.nan, 1.0, 1.0, 1.0])
+    while updater.num_updates < 3:
+        push(updater, [next(gradients)])
+    assert values(updater.model.w[0]) == [-3.0]
+
+
+@pytest.mark.parametrize("ema", EMAS)
+def test_an_ema_is_up_to_date_when_apply_returns_and_misses_a_later_clamp(kind, ema):
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    updater.ema = EMAS[ema](updater.model)  # Both copy the weights in their first step.
+    push(updater, [1.0])
+    assert values(updater.ema.module.w[0]) == [-1.0]
+    updater.model.w[0].data.clamp_(min=0)
+    push(updater, [math.nan])
+    assert values(updater.ema.module.w[0]) == [-1.0]

@@ -296,9 +296,9 @@ def on_ranks_failures(folder):
         next(folder.glob("run/*-1.distcp")).unlink()
     with pytest.raises(ValueError, match=r"-1\.distcp is missing"):
         updater.load(folder / "run")
-    with patch.object(writer, "VERSION", 4):
+    with patch.object(writer, "VERSION", 5):
         updater.save(folder / "run")
-    with pytest.raises(ValueError, match="format version is 4"):
+    with pytest.raises(ValueError, match="format version is 5"):
         updater.load(folder / "run")
     if rank:  # An updater without ranks of its own involves no other process.
         build(EAGER).save(folder / "alone")

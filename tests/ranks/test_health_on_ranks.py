@@ -22,6 +22,7 @@ from helpers import (
     plain_loop,
     plain_sgd,
     push,
+    stepped,
     values,
     warns_once,
 )
@@ -107,7 +108,7 @@ def on_ranks_figures(which, wrap, dtype):
     close = partial(pytest.approx, rel=1e-4 if dtype is torch.float32 else 5e-3)
     assert seen == [close(first), {}, close(third)]
     # The masters are known far better than float16 could show them.
-    masters = whole(updater.optimizer.param_groups[0]["params"])
+    masters = whole(stepped(updater))
     updater.watch_every = 1
     skipped = per_parameter(updater.apply(loss_on(updater.model, shares[0][0]) * math.nan))
     assert [value for key, value in skipped.items() if key.startswith("weight_norm")] == pytest.approx(

@@ -21,6 +21,7 @@ from helpers import (
     batches,
     norm_clip,
     plain_sgd,
+    stepped,
     through_a_file,
     values,
     warns_once,
@@ -114,7 +115,7 @@ class Stage:
 
     def masters(self):
         self.updater.flush()
-        return whole(self.updater.optimizer.param_groups[0]["params"])
+        return whole(stepped(self.updater))
 
 
 def on_ranks_equal_one_process(which, schedule, dtype, wrap, poisoned_stage):

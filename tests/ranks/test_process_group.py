@@ -7,7 +7,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from helpers import Kind, Spy, Weights, assert_identical, net, plain_sgd, push, values
+from helpers import Kind, Spy, Weights, assert_identical, net, plain_sgd, push, stepped, values
 from joined import CLIP, STEPS, Branched, check, no_warnings, sharded, train
 from updaters import Updater, UpdaterCudaWithScaler, UpdaterWithScaler, create_updater
 from updaters._ranks import buckets
@@ -48,7 +48,7 @@ def on_ranks_start():
     ema = ModelEmaV3(model).float()
     updater = Updater(model, torch.optim.SGD([*model.parameters(), outside]), process_group=group, ema=ema)
     assert_identical([dict(model.state_dict()), outside], [dict(first.state_dict()), first_outside])
-    assert_identical(updater.optimizer.param_groups[0]["params"][-2], first[-1].bias.float())
+    assert_identical(stepped(updater)[-2], first[-1].bias.float())
     assert_identical(dict(ema.module.state_dict()), dict(first.float().state_dict()))
     updater.apply(model(torch.full((5, 4), torch.nan).bfloat16()).sum())
     assert_identical(model[1].running_mean, first[1].running_mean.bfloat16())

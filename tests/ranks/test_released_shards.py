@@ -3,27 +3,40 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
 
-from helpers import DATA, Kind, assert_same_weights, batches, joined, net, plain_loop, run
+from helpers import DATA, Kind, assert_same_weights, batches, joined, net, plain_loop, run, stepped
 from joined import whole
 from updaters import SkipSpikes, Updater, UpdaterCudaWithScaler, UpdaterWithScaler
 
 
-def full(cls, seed):
-    """A sharded updater that has every kind of state."""
-    mesh = init_device_mesh("cpu", (2,))
+def sharded(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+
+def converted(shards, updater, folder):
+    """The step in CHANGELOG.md, for a folder that `dcp.save` wrote of an updater. It runs in one process."""
+    dcp_to_torch_save(DATA / shards, folder / "merged.pt")
+    checkpoint = torch.load(folder / "merged.pt", weights_only=False)
+    updater.model.load_state_dict(checkpoint["model"])
+    updater.load_state_dict(checkpoint["updater"])
+    updater.save(folder / "converted")
+    return folder / "converted"
+
+
+def full(cls, seed, wrap):
+    """An updater that has every kind of state."""
     ema = ModelEmaV3(net(seed), decay=0.5)
-    fully_shard(ema.module, mesh=mesh)
+    wrap(ema.module)
     updater = Kind(cls, "cpu").build(
-        fully_shard(net(seed).bfloat16(), mesh=mesh),
+        wrap(net(seed).bfloat16()),
         "adamw",
         clip_value=0.5,
         ema=ema,
@@ -38,17 +51,17 @@ def full(cls, seed):
 def figures(updater):
     state = updater.state_dict()
     return {
-        "masters": [each.data for each in whole(updater.optimizer.param_groups[0]["params"])],
+        "masters": [each.data for each in whole(stepped(updater))],
         "ema": [each.data for each in whole(updater.ema.parameters())],
-        "spikes": state["updater"]["transforms"][0]["state"],
+        "spikes": {key: state["updater"]["transforms"][0]["state"][key] for key in ("log_mean", "count")},
         "numbers": [updater.num_updates, updater.get_average_lr(), updater.scaler.get_scale()],
     }
 
 
-def on_ranks_resume(cls):
+def on_ranks_resume(cls, folder):
     """The checkpoint is `full` after three updates and a NaN batch. The other file has the rest of that run."""
-    updater, pinned = full(cls, seed=1), torch.load(DATA / "format_1_sharded.pt")
-    dcp.load({"model": updater.model, "updater": updater}, checkpoint_id=DATA / "format_1_sharded")
+    updater, pinned = full(cls, 1, sharded), torch.load(DATA / "format_1_sharded.pt")
+    updater.load(folder)
     torch.testing.assert_close(figures(updater), pinned["saved"], atol=0, rtol=0)
     run(updater, pinned["batches"][dist.get_rank()])
     ended = figures(updater)
@@ -58,17 +71,21 @@ def on_ranks_resume(cls):
 
 
 @pytest.mark.parametrize("cls", [UpdaterWithScaler, UpdaterCudaWithScaler])
-def test_a_released_sharded_checkpoint_resumes(two, cls):
-    two(on_ranks_resume, cls)
+def test_a_released_sharded_checkpoint_resumes(two, cls, tmp_path):
+    two(on_ranks_resume, cls, converted("format_1_sharded", full(cls, 2, lambda x: x), tmp_path))
 
 
-def on_ranks_resume_in_8_bits(cls):
-    """The checkpoint is this updater after three updates. Only the middle weight is large enough for 8 bits."""
+def in_8_bits(cls, wrap):
+    """Only the middle weight is large enough for 8 bits."""
     layers = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 65), nn.Tanh(), nn.Linear(65, 3)
-    model = fully_shard(nn.Sequential(*layers).bfloat16(), mesh=init_device_mesh("cpu", (2,)))
-    updater = Kind(cls, "cpu").build(model, "adamw", clip_value=0.5, state_bits=8)
-    pinned = torch.load(DATA / "format_2_sharded.pt")
-    dcp.load({"model": model, "updater": updater}, checkpoint_id=DATA / "format_2_sharded")
+    return Kind(cls, "cpu").build(wrap(nn.Sequential(*layers).bfloat16()), "adamw", clip_value=0.5, state_bits=8)
+
+
+def on_ranks_resume_in_8_bits(cls, folder):
+    """The checkpoint is that updater after three updates."""
+    updater, pinned = in_8_bits(cls, sharded), torch.load(DATA / "format_2_sharded.pt")
+    updater.load(folder)
+    model = updater.model
     for weight, saved in zip(model.parameters(), pinned["saved"]["state"], strict=True):
         state = {key: x.full_tensor() if x.ndim else x for key, x in updater.optimizer.state[weight].items()}
         torch.testing.assert_close(state, saved, atol=0, rtol=0)
@@ -80,8 +97,8 @@ def on_ranks_resume_in_8_bits(cls):
 
 
 @pytest.mark.parametrize("cls", [UpdaterWithScaler, UpdaterCudaWithScaler])
-def test_a_released_sharded_checkpoint_resumes_in_8_bits(two, cls):
-    two(on_ranks_resume_in_8_bits, cls)
+def test_a_released_sharded_checkpoint_resumes_in_8_bits(two, cls, tmp_path):
+    two(on_ranks_resume_in_8_bits, cls, converted("format_2_sharded", in_8_bits(cls, lambda x: x), tmp_path))
 
 
 def on_ranks_pickled_ddp(file, name):

@@ -21,8 +21,8 @@ from folders import DATA, STORAGES, Net, adamw
 from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push, warns_once
 from joined import no_warnings, sharded
 from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWarning, create_updater
+from updaters._ranks.owners import assign_evenly
 from updaters._ranks.shardable import _PER_TENSOR
-from updaters._weights.owners import Owners
 
 
 def build(storage="plain", shard_state=True, optimizer=adamw, cls=Updater, group=None, model=None, **fields):
@@ -75,13 +75,13 @@ def held_bytes(updater):
 
 def test_the_shares_differ_by_at_most_the_largest_tensor():
     for rng in map(random.Random, range(200)):
-        owners, sizes = Owners(0, rng.randint(2, 9), lambda _: True), []
+        owners, count, sizes = {}, rng.randint(2, 9), []
         for _ in range(rng.randint(1, 4)):  # Several optimizers, or layers that thaw later.
             new = [torch.empty(rng.choice([1, 10, 100]) * rng.randint(1, 9)) for _ in range(rng.randint(1, 20))]
-            owners.deal(new)
+            assign_evenly(new, owners, count)
             sizes += new
             for tensors in (new, sizes):
-                shares = [sum(x.numel() for x in tensors if owners.of(x) == rank) for rank in range(owners.count)]
+                shares = [sum(x.numel() for x in tensors if owners[id(x)][1] == rank) for rank in range(count)]
                 assert max(shares) - min(shares) <= max(x.numel() for x in tensors)
 
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from bench.counting import Operators
-from helpers import OPTIMIZERS, Kind, Weights, assert_same_weights, batches, plain_sgd, push, values
+from helpers import OPTIMIZERS, Kind, Weights, assert_same_weights, batches, plain_sgd, push, stepped, values
 from joined import CLIP, STEPS, Branched, check, loss_on, sharded, train, whole
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCudaWithScaler, UpdaterWithScaler, create_updater
 
@@ -176,7 +176,7 @@ def on_ranks_save_or_load(folder, name, dtype, action):
     else:
         dcp.load(state, checkpoint_id=folder)
     advance(batches(4)[2:])
-    masters = whole(updater.optimizer.param_groups[0]["params"])
+    masters = whole(stepped(updater))
     assert (updater.num_updates, updater.get_average_lr()) == (4, updater.optimizer.param_groups[0]["initial_lr"] / 4)
     assert len(updater.optimizer.state) == 5
     if action == "save" and dist.get_rank() == 0:
@@ -200,7 +200,7 @@ def on_ranks_ema():
     ema.module = sharded(ema.module)
     updater = EAGER.build(sharded(Branched().half()), "sgd", ema=ema)
     updater.apply(loss_on(updater.model, batches(1)[0]))
-    assert_same_weights(whole(ema.parameters()), whole(updater.optimizer.param_groups[0]["params"]), atol=1e-7)
+    assert_same_weights(whole(ema.parameters()), whole(stepped(updater)), atol=1e-7)
 
 
 def test_a_sharded_ema_is_fed_from_sharded_masters(two):

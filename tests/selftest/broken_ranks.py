@@ -7,17 +7,16 @@ import pytest
 import torch
 from broken import on_matrices
 
-from updaters import Updater, create_updater, updater
+from updaters import Updater, create_updater
 from updaters._health.replicas import ReplicaCheck
 from updaters._kernels import native
-from updaters._ranks import group
-from updaters._ranks.sharing import Sharing
+from updaters._ranks import group, owners
+from updaters._run import pipeline, run
 from updaters._selftest import cases, check, speed
 from updaters._selftest.machine import find_machine
 from updaters._step import muon
-from updaters._weights.masters import MasterStorage
-from updaters._weights.owners import Owners
-from updaters._weights.remote import REMOTE
+from updaters._weights.masters.masters import Masters
+from updaters._weights.placement import Placement
 
 machine = find_machine("cpu")
 speed.sizes = lambda machine: (2, 4096)  # No time is looked at.
@@ -36,7 +35,7 @@ def after(patch, owner, name, more):
 def kernel_on_rank_1(patch):
     patch.setattr(check, "whole_cases", lambda: [cases.Case(cases.PRECISIONS[0], x) for x in ("torch", "kernels")])
     patch.setattr(check, "sharded_cases", list)
-    patch.setattr(ReplicaCheck, "is_due", lambda _: False)  # Or rank 0 would have a warning of its own.
+    patch.setattr(ReplicaCheck, "warn", lambda *_: None)  # Or rank 0 would have a warning of its own.
     if machine.rank == 1:
         patch.setattr(native, "step", on_matrices)
 
@@ -44,25 +43,27 @@ def kernel_on_rank_1(patch):
 def one_flipped_bit(patch):
     """The library's own check is off, so the self-test must see it."""
 
-    def flip(sharing):
-        sharing._parameters.model.heads[1].bias.view(torch.int32)[7] ^= machine.rank
+    def share_and_flip(run, update):
+        share(run, update)
+        run.parameters.model.heads[1].bias.view(torch.int32)[7] ^= machine.rank
 
-    patch.setattr(ReplicaCheck, "is_due", lambda _: False)
-    after(patch, Sharing, "send_weights", flip)
+    share = pipeline.share
+    patch.setattr(ReplicaCheck, "warn", lambda *_: None)
+    patch.setattr(pipeline, "share", share_and_flip)
 
 
 def state_on_all_ranks(patch):
-    patch.setattr(updater, "find_owners", lambda *_: None)
+    patch.setattr(run, "find_placement", lambda *_: Placement())
 
 
 def masters_on_all_ranks(patch):
     only(patch, "bf16-true", "kernels", cases.DDP)
     patch.setattr(machine, "shared_folder", None)  # A save would stumble over them first.
-    patch.setitem(REMOTE, MasterStorage, type("Wasteful", (MasterStorage,), {"is_remote": True}))
+    after(patch, Masters, "follow", lambda self: self.storages.extend(self.remote))
 
 
 def one_owner(patch):
-    patch.setattr(Owners, "deal", lambda self, params: self.dealt.update({id(each): (each, 0) for each in params}))
+    patch.setattr(owners, "assign_evenly", lambda params, table, _: table.update({id(x): (x, 0) for x in params}))
 
 
 def no_average(patch):
@@ -98,7 +99,7 @@ def rank_1_raises_alone(patch):
     """It ends the job, so it comes last."""
     patch.setattr(check, "_PATIENCE", timedelta(seconds=0.2))
     if machine.rank == 1:
-        patch.setattr(Sharing, "send_weights", lambda *_: 1 / 0)
+        patch.setattr(owners.Owners, "send_weights", lambda *_: 1 / 0)
 
 
 FAULTS = [

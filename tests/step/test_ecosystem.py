@@ -20,6 +20,7 @@ from helpers import (
     plain_loop,
     poisoned,
     run,
+    stepped,
     through_a_file,
 )
 from updaters import UpdaterWithScaler
@@ -88,7 +89,7 @@ def test_each_resumes_bit_for_bit_over_masters(name):
     for updater in (first, second):
         torch.manual_seed(1)
         run(updater, data[3:])
-    ends = [nn.ParameterList(updater.optimizer.param_groups[0]["params"]) for updater in (first, second)]
+    ends = [nn.ParameterList(stepped(updater)) for updater in (first, second)]
     assert_same_weights(*ends, atol=0, rtol=0)
 
 

@@ -27,6 +27,7 @@ from helpers import (
     plain_sgd,
     push,
     run,
+    stepped,
     through_a_file,
     values,
     warns_once,
@@ -76,10 +77,6 @@ def in_two_groups(make):
     return build
 
 
-def precise(updater):
-    return [tensor for group in updater.optimizer.param_groups for tensor in group["params"]]
-
-
 @no_warning
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_they_equal_the_plain_loop_on_awkward_tensors(settings):
@@ -104,9 +101,9 @@ def test_masters_and_timms_ema_move_in_the_same_pass_as_they_do_apart(dtype, ste
         updater.ema = ModelEmaV3(updater.model, decay=0.7, exclude_buffers=exclude_buffers).float()
         for step in range(4 * steps):
             updater.apply(updater.model(step) * (float("nan") if step == 1 else 1))
-        for weight, master in zip(updater.model.parameters(), precise(updater), strict=True):
+        for weight, master in zip(updater.model.parameters(), stepped(updater), strict=True):
             assert torch.equal(weight, master.to(dtype))
-        return precise(updater), dict(updater.ema.state_dict())
+        return stepped(updater), dict(updater.ema.state_dict())
 
     atol = 1e-5 if dtype is torch.float32 else 3e-4  # A half weight that rounds the other way changes the gradients.
     torch.testing.assert_close(train("kernels"), train(False), atol=atol, rtol=1e-5)

@@ -169,7 +169,7 @@ def test_only_those_that_have_seen_no_update_start_from_an_import(kind, first):
 
 @no_warning
 @storages
-def test_a_run_resumes_bit_for_bit_in_format_3(kind, dtype, bits):
+def test_a_run_resumes_bit_for_bit(kind, dtype, bits):
     if bits == 8:
         kind.not_on_xla("it refuses 8-bit state")
     unbroken, resumed = (kind.build(net(x).to(dtype), "adamw", state_bits=bits, averages=AVERAGES) for x in (0, 1))
@@ -179,7 +179,6 @@ def test_a_run_resumes_bit_for_bit_in_format_3(kind, dtype, bits):
     resumed.model.load_state_dict(saved["model"])
     for each in (unbroken, resumed):
         run(each, batches(2))
-    assert saved["updater"]["updater"]["version"] == 3
     assert_identical(everything(resumed), everything(unbroken))
 
 

@@ -23,6 +23,7 @@ from helpers import (
     poisoned,
     push,
     run,
+    stepped,
     through_a_file,
     values,
 )
@@ -51,8 +52,7 @@ def precise(updater):
     twin.load_state_dict(
         {"optimizer": (state := updater.state_dict())["optimizer"], "updater": state["updater"] | BARE}
     )
-    twin.sync_weights()
-    return torch.cat([each.detach().flatten() for each in twin.optimizer.param_groups[0]["params"]])
+    return torch.cat([each.detach().flatten() for each in stepped(twin)])
 
 
 BARE = {"ema": None, "schedulers": [], "transforms": []}
@@ -88,7 +88,6 @@ def test_the_state_and_its_checkpoint_are_small_and_the_optimizer_keeps_the_mode
     push(updater, 1.0)
     state = updater.state_dict()
     assert sum(each.nbytes for each in tree_leaves(state) if isinstance(each, torch.Tensor)) == size * 2**14 + 4
-    assert (state["updater"]["version"], build(state_bits=32).state_dict()["updater"]["version"]) == (2, 1)
     assert updater.optimizer.param_groups[0]["params"][0] is updater.model.w[0]
 
 
@@ -161,8 +160,9 @@ def test_format_2_still_opens_whole():
     saved = torch.load(DATA / "format_2.pt", weights_only=True)
     updater = resume(build(seed=1, accum_steps=2), saved)
     state = updater.state_dict()
-    assert state["updater"]["placeholders"][0].pop().startswith("orders: ")  # The file is older than this record.
-    assert_identical(state["updater"], saved["updater"]["updater"])
+    old = saved["updater"]["updater"]
+    assert_identical(list(state["updater"]["window"]["gradients"].values()), list(old["window"]["gradients"].values()))
+    assert (updater.num_updates, state["updater"]["window"]["count"]) == (old["num_updates"], 1)
     assert_identical(state["optimizer"]["state"], saved["updater"]["optimizer"]["state"])
     start = precise(updater)
     assert_identical(start, saved["precise"])
@@ -369,7 +369,7 @@ LAYOUTS = torch.contiguous_format, torch.channels_last
 @pytest.mark.parametrize("bits", [8, 32])
 @pytest.mark.parametrize("trained", LAYOUTS, ids=str)
 @pytest.mark.parametrize("resumed", LAYOUTS, ids=str)
-@pytest.mark.parametrize("file", [*LAYOUTS, "without a record"], ids=str)
+@pytest.mark.parametrize("file", LAYOUTS, ids=str)
 def test_the_memory_order_of_a_file_does_not_matter(bits, trained, resumed, file):
     def make(layout, state_bits=8):
         conv = nn.Conv2d(32, 32, 2, bias=False).to(memory_format=layout)
@@ -379,10 +379,7 @@ def test_the_memory_order_of_a_file_does_not_matter(bits, trained, resumed, file
     source.apply((source.model.weight * gradient).sum())
     state, target = through_a_file(source.state_dict()), make(resumed, bits)
     entry = state["optimizer"]["state"][0]
-    if file == "without a record":
-        state["updater"]["placeholders"] = [[]]
-    else:
-        entry["momentum_buffer_8bit"] = entry["momentum_buffer_8bit"].contiguous(memory_format=file)
+    entry["momentum_buffer_8bit"] = entry["momentum_buffer_8bit"].contiguous(memory_format=file)
     target.load_state_dict(state)
     if (bits, trained) == (8, resumed):
         assert_identical(target.optimizer.state_dict()["state"], source.optimizer.state_dict()["state"])

@@ -232,7 +232,7 @@ def test_an_edit_never_waits_for_the_device(bits):
     with Operators(updater.model.parameters()) as seen:
         push(updater, 1.0)
         updater.edit_weights(unit_rows)
-    assert (seen.stalls, updater.num_updates) == (0, 1)
+    assert (seen.stalls, updater.num_updates) == (0, 2)
 
 
 @storages
@@ -317,11 +317,11 @@ def test_the_optimizers_own_step_names_close_where_it_would_train_nothing(delete
         optimizer.step()
 
 
-def test_get_optimizer_state_dict_names_the_masters():
+def test_get_optimizer_state_dict_finds_the_state_of_weights_with_masters():
     updater = EAGER.build(net().bfloat16())
     run(updater, batches(1))
-    with pytest.raises(RuntimeError, match=r"get_optimizer_state_dict.*master"):
-        get_optimizer_state_dict(updater.model, updater.optimizer)
+    state = get_optimizer_state_dict(updater.model, updater.optimizer)["state"]["0.weight"]
+    assert_identical(state, updater.optimizer.state[updater.model[0].weight])
 
 
 def test_the_optimizers_own_step_with_a_closure_names_close_too():

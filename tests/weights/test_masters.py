@@ -26,6 +26,7 @@ from helpers import (
     poisoned,
     push,
     run,
+    stepped,
     values,
     warns_once,
 )
@@ -37,7 +38,7 @@ def bf16(*numbers):
 
 
 def masters(updater):
-    return [values(each) for group in updater.optimizer.param_groups for each in group["params"]]
+    return list(map(values, stepped(updater)))
 
 
 @pytest.mark.any_torch
@@ -80,7 +81,7 @@ def test_equals_the_hand_written_loop(kind, dtype, optimizer):
                 weight.copy_(master)
     # XLA keeps more digits inside a graph, so its rounding depends on where the graphs are cut.
     atol = 1e-3 if kind.device == "xla" else 1e-6
-    assert_same_weights(nn.ParameterList(updater.optimizer.param_groups[0]["params"]), nn.ParameterList(copies), atol)
+    assert_same_weights(nn.ParameterList(stepped(updater)), nn.ParameterList(copies), atol)
 
 
 def test_a_mixed_group_keeps_its_order_and_its_state(kind, caplog):
@@ -115,18 +116,17 @@ def test_layers_unfrozen_or_added_later_get_masters(kind):
         push(updater, [1.0], [1.0], [1.0])
 
 
-@pytest.mark.parametrize("write", ["clamp", "load"])
-@pytest.mark.parametrize("sync", [False, True])
-def test_writes_to_the_model_are_merged_by_value(kind, write, sync):
+@pytest.mark.parametrize("write", ["clamp", "data", "load"])
+def test_writes_to_the_model_are_merged_by_value(kind, write):
     updater = kind.build(bf16([1.0, 4.0]), plain_sgd(1e-3))
     push(updater, [1.0, 1.0])
     if write == "clamp":
         with torch.no_grad():
             updater.model.w[0].clamp_(max=2.0)
+    elif write == "data":
+        updater.model.w[0].data.clamp_(max=2.0)
     else:
         updater.model.load_state_dict({"w.0": torch.tensor([1.0, 2.0])})
-    if sync:
-        updater.sync_weights()
     push(updater, [1.0, 1.0])
     assert masters(updater) == [pytest.approx([0.998, 1.999])]
 
@@ -198,7 +198,7 @@ def test_weights_swapped_in_and_out_leave_the_masters_their_digits(kind):
     for value in (7.0, 1.0):
         updater.model.load_state_dict({"w.0": torch.tensor([value])})
     push(updater, [2**-12])
-    assert values(updater.optimizer.param_groups[0]["params"][0]) == [1 - 2**-11]
+    assert values(stepped(updater)[0]) == [1 - 2**-11]
 
 
 def test_an_updater_and_its_model_can_be_copied(kind):
@@ -210,7 +210,7 @@ def test_an_updater_and_its_model_can_be_copied(kind):
     twin = copy.deepcopy(updater)
     twin.clip_value, twin.clip_params_fn = 2**-12, twin.model.parameters
     push(twin, [1.0])
-    assert values(twin.state_dict()["updater"]["masters"]["0"]) == [1 - 2**-11]
+    assert values(twin.state_dict()["updater"]["masters"]["w.0"]) == [1 - 2**-11]
 
 
 def test_a_cast_to_float16_after_building_gets_a_warning():
@@ -239,13 +239,14 @@ def test_a_gradient_that_someone_keeps_is_never_overwritten(kind, keeper):
     assert list(map(values, kept)) == [[1.0], [2.0], [3.0]]
 
 
-def test_state_looked_up_by_a_weight_that_has_a_master_gets_a_warning(kind):
+@no_warning
+def test_state_is_kept_by_the_models_weight(kind):
     updater = kind.build(bf16([1.0]), "adamw")
     push(updater, [1.0])
+    assert updater.optimizer.state[updater.model.w[0]]["exp_avg"].dtype is torch.float32
     updater.optimizer.state[updater.model.w[0]].clear()  # As ReLoRA resets the momentum.
-    with warns_once("masters"):
-        push(updater, [1.0])
-    assert list(updater.state_dict()["optimizer"]["state"]) == [0]
+    push(updater, [1.0])
+    assert updater.state_dict()["optimizer"]["state"][0]["step"] == 1
 
 
 def test_each_multi_tensor_call_gets_lists_of_one_dtype(kind):
@@ -301,7 +302,7 @@ def test_saving_while_other_weights_are_swapped_in_changes_nothing(kind):
     push(updater, [1.0])
     own = {"w.0": updater.model.w[0].detach().clone()}
     updater.model.load_state_dict({"w.0": torch.tensor([5.0])})
-    assert values(updater.state_dict()["updater"]["masters"]["0"]) == [5.0]
+    assert values(updater.state_dict()["updater"]["masters"]["w.0"]) == [5.0]
     updater.model.load_state_dict(own)
     push(updater, [1.0])
     assert masters(updater)[0] == pytest.approx([0.9998])

@@ -8,6 +8,7 @@ from torch import nn
 
 from helpers import DATA, Spy, Weights, assert_identical, everything, peak_bytes, push, through_a_file
 from updaters import Average, Updater, create_updater
+from updaters._devices.traits import Traits
 from updaters._step import muon
 
 SHAPES = (96, 64), (64, 160), (96, 64), (8, 12)  # The last is too small for 8 bits.
@@ -119,10 +120,9 @@ def test_an_average_follows_the_precise_weights(kind):
     torch.testing.assert_close(list(updater.export_weights(average=0).values()), expected, atol=1e-5, rtol=0)
 
 
-def test_a_resumed_run_is_the_unbroken_one_and_its_state_is_format_3(kind, tmp_path):
+def test_a_resumed_run_is_the_unbroken_one(kind, tmp_path):
     first, second, third = train(build(kind), [1, 2]), build(kind), build(kind)
     state = through_a_file(first.state_dict())
-    assert state["updater"]["version"] == 3
     second.model.load_state_dict(first.model.state_dict())
     second.load_state_dict(state)
     first.save(tmp_path / "run")
@@ -196,7 +196,7 @@ def test_the_pinned_state_of_format_3_opens_whole(kind):
 
 
 def test_matrices_that_share_their_passes_as_on_a_gpu_move_like_torchs(kind, monkeypatch):
-    monkeypatch.setitem(muon._BUCKETS, "cpu", 2**24)
+    monkeypatch.setattr(muon, "traits", lambda _: Traits(has_launches=True))
     assert_moved_like(train(build(kind, options={"lr": 0.01}), range(1, 6)), plain_muon(range(1, 6), lr=0.01))
 
 

@@ -11,7 +11,7 @@ from timm.optim import Lookahead
 from torch import nn
 from torch.nn.utils import prune, vector_to_parameters
 
-from helpers import Kind, Weights, no_warning, plain_sgd, push, values, warns_once
+from helpers import Kind, Weights, no_warning, plain_sgd, push, values
 from updaters import Updater, UpdaterCuda
 
 SIZE = 4096  # Large enough for 8 bits. The bias is not.
@@ -124,20 +124,18 @@ def test_it_holds_for_masters_on_every_class(kind, action):
     assert train(program, kind, torch.bfloat16) == train(program, None)
 
 
-@pytest.mark.parametrize(("first", "updates"), [(0, 1), (1, 11), (20, 101)])
-def test_a_write_in_place_through_data_is_named(kind, first, updates):
-    kind.not_on_xla("the check would change its graph")
-    updater = kind.build(Weights([1.0], [1.0]).bfloat16(), plain_sgd(0.25))
-    with warns_once(r"w\.1 was changed in place through \.data"):
-        for count in range(updates):
-            if count >= first:
-                updater.model.w[1].data.mul_(0.5)
-            push(updater, [1.0], [1.0])
-        updater.flush()
+@no_warning
+@pytest.mark.parametrize("fields", [{}, {"fuse": "torch"}, {"fuse": False}], ids=str)
+def test_a_write_in_place_through_data_stays(kind, fields):
+    updater = kind.build(Weights([1.0], [1.0]).bfloat16(), plain_sgd(0.25), **fields)
+    for _ in range(3):
+        updater.model.w[1].data.mul_(0.5)
+        push(updater, [1.0], [1.0])
+    assert list(map(values, updater.model.w)) == [[0.25], [-0.3125]]
 
 
 @no_warning
-def test_a_write_to_the_master_through_data_counts_and_gets_no_warning(kind):
+def test_a_write_through_the_optimizers_groups_counts(kind):
     updater = kind.build(Weights([1.0]).bfloat16(), plain_sgd(0.25))
     for _ in range(12):
         updater.optimizer.param_groups[0]["params"][0].data.add_(1)
@@ -187,15 +185,19 @@ def test_a_hook_on_the_optimizer_inside_a_wrapper_may_write_to_the_model():
     assert model.weight.item() == 0.375
 
 
-def test_a_step_of_ones_own_that_writes_to_the_model_is_named():
+@pytest.mark.parametrize(("before", "expected"), [(True, 0.25), (False, 0.375)])
+def test_a_step_of_ones_own_may_write_to_the_model(kind, before, expected):
     class Halving(torch.optim.SGD):
         def step(self):
+            if before:
+                model.w[0].data.mul_(0.5)
             super().step()
-            halve(model)
+            if not before:
+                model.w[0].data.mul_(0.5)
 
-    model = nn.Linear(1, 1).bfloat16()
-    with warns_once("Halving wrote to both weight"):
-        Updater(model, Halving(model.parameters(), lr=0.25)).apply(model.weight.sum())
+    model = Weights([1.0]).bfloat16()
+    push(kind.build(model, lambda params: Halving(params, lr=0.25)), [1.0])
+    assert values(model.w[0]) == [expected]
 
 
 @pytest.mark.parametrize("where", ["transform", "clip_fn", "pre_hook", "post_hook"])

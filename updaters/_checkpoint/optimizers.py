@@ -22,6 +22,8 @@ def by_name(state: State, names: Sequence[str]) -> State:
     named: State = {"params": list(names), "state": ByName(), "groups": None, "other": (other := dict(state))}
     if "param_groups" in other:
         groups, other["state"] = other.pop("param_groups"), dict(other.get("state", {}))
+        if sum(sizes := [len(group["params"]) for group in groups]) != len(names):
+            raise ValueError(f"it has parameter groups of sizes {sizes}, for {len(names)} parameters")
         name_at = dict(zip([at for group in groups for at in group["params"]], names, strict=True))
         entries = {name: other["state"].pop(at, None) for at, name in name_at.items()}
         named["state"].update({name: entry for name, entry in entries.items() if entry})

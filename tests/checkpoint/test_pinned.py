@@ -1,0 +1,48 @@
+"""Every file that version 0.3.0 wrote opens whole, and its run goes on as it did there."""
+
+import pytest
+import torch
+from pinned_runs import AFTER, BEFORE, RUNS, build, figures, train
+
+from helpers import DATA, assert_identical, no_warning
+
+FILES = DATA / "0.3.0"
+
+
+def assert_resumes(updater, pinned, rest):
+    assert_identical(figures(updater), pinned["saved"])
+    if "moments" in pinned:
+        moments = [each.state_dict()["state"] for each in updater.optimizer]
+        torch.testing.assert_close(moments, pinned["moments"], atol=0, rtol=0)
+    ended = figures(train(updater, rest))
+    assert ended.pop("numbers") == pinned["ended"].pop("numbers")
+    torch.testing.assert_close(ended, pinned["ended"], atol=2e-3, rtol=0.02)
+
+
+@no_warning
+@pytest.mark.parametrize("name", ["format_1", "format_2", "format_3"])
+def test_a_state(name):
+    updater, pinned = build(seed=1, **RUNS[name]), torch.load(FILES / f"{name}.pt")
+    updater.model.load_state_dict(pinned["model"])
+    updater.optimizer[1].param_groups[0]["params"][-1].data.copy_(pinned["scale"])
+    updater.load_state_dict(pinned["updater"])
+    assert_resumes(updater, pinned, AFTER)
+
+
+@no_warning
+@pytest.mark.parametrize(("name", "rest"), [("folder", AFTER), ("folder_2_ranks", BEFORE[4:] + AFTER)])
+def test_a_folder(name, rest):
+    updater = build(seed=1, **RUNS["folder"])
+    assert updater.load(FILES / name) == {"epoch": 3}
+    assert_resumes(updater, torch.load(FILES / f"{name}.pt"), rest)
+
+
+def test_an_old_state_still_refuses_another_order_and_notices_damage():
+    updater, pinned = build(seed=1), torch.load(FILES / "format_1.pt")["updater"]
+    (params := updater.optimizer[0].param_groups[0]["params"]).reverse()
+    with pytest.raises(ValueError, match="another order"):
+        updater.load_state_dict(pinned)
+    params.reverse()
+    del pinned["updater"]["masters"]["1"]
+    with pytest.raises(ValueError, match="masters/1, which is missing"):
+        updater.load_state_dict(pinned)
