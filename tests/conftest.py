@@ -14,6 +14,7 @@ import selection
 def pytest_addoption(parser):
     parser.addoption("--xla", action="store_true", help="run the XLA tests, and no others")
     parser.addoption("--oldest", action="store_true", help="run only what another version of torch could change")
+    parser.addoption("--every-class", action="store_true", help="run each case both with and without a scaler")
 
 
 @pytest.hookimpl(trylast=True)
@@ -49,13 +50,18 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--xla"):
         items[:] = selection.for_xla(items)
-    elif config.getoption("--oldest"):
+    if config.getoption("--oldest"):
         items[:] = selection.for_the_oldest_torch(items)
+    elif not config.getoption("--every-class"):
+        items[:] = selection.with_the_scaler_in_turns(items)
     items[:] = selection.longest_first(items)
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `kind` runs on every class, and one that takes `scaled_kind` on those with a scaler."""
+    """A test that takes `kind` gets every class, and one that takes `scaled_kind` those with a scaler.
+
+    selection.py then leaves some of the cases out.
+    """
     import torch
 
     from helpers import Kind

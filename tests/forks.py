@@ -32,6 +32,8 @@ def settle():
     """The first call in a forked process."""
     gc.freeze()  # A collection would copy every page that the process shares with the server.
     torch.set_num_threads(1)
+    # torch 2.9 would compile its guards for dynamic shapes, after probing the CPU in six more processes.
+    torch._dynamo.config.enable_cpp_symbolic_shape_guards = False
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 

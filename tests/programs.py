@@ -13,7 +13,6 @@ from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "scripts" / "train.py"
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
 
 
 @contextmanager

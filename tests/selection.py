@@ -1,4 +1,4 @@
-"""Which tests each stage of `make test` runs, and in what order. A plain `pytest` runs every case of its tests."""
+"""Which tests each stage of `make test` runs, and in what order."""
 
 import inspect
 import re
@@ -39,20 +39,34 @@ def has_nothing_for_xla(path):
 
 def for_xla(items):
     """The tests of tests/xla, and those that take a kind."""
-    items = [item for item in items if item.path.parent.name == "xla" or KIND_FIXTURES & set(item.fixturenames)]
-    return [item for cases in _by_function(items) for item in _on_one_xla_class(cases)]
+    return [item for item in items if item.path.parent.name == "xla" or KIND_FIXTURES & set(item.fixturenames)]
 
 
-def _on_one_xla_class(cases):
-    """Each class compiles its own graphs. So a test's cases take turns at them, and the one with a scaler begins.
+def with_the_scaler_in_turns(items):
+    """Each case of a test that takes `kind` stays on one class for each device, and the scaler takes turns.
 
-    A test keeps both classes if its code mentions the scale, or if it is about XLA itself.
+    The first case has `Updater`, `UpdaterCudaWithScaler` and `UpdaterXlaWithScaler`, the second the other three,
+    and so on. On a real GPU every case has both classes.
     """
-    first = cases[0]
-    if first.path.parent.name == "xla" or "scale" in inspect.getsource(first.function):
-        return cases
-    scaled, plain = ([case for case in cases if case.callspec.params["kind"].scales is x] for x in (True, False))
-    return [*scaled[::2], *plain[1::2]]
+    kept = []
+    for cases in _by_function(items):
+        if _needs_every_class(cases[0]):
+            kept += cases
+            continue
+        turns = Counter()
+        for case in cases:
+            kind = case.callspec.params["kind"]
+            turns[kind] += 1
+            if kind.device == "cuda" or (turns[kind] % 2 == 1) == (kind.scales == kind.defers):
+                kept.append(case)
+    return kept
+
+
+def _needs_every_class(item):
+    """That is so for a test whose code mentions the scale, for one about XLA itself, and for one that says so."""
+    if "kind" not in item.fixturenames or item.path.parent.name == "xla" or item.get_closest_marker("every_class"):
+        return True
+    return "scale" in inspect.getsource(item.function)
 
 
 def for_the_oldest_torch(items):

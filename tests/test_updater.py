@@ -34,6 +34,7 @@ from helpers import (
 from updaters import Updater, UpdaterCudaWithScaler
 
 
+@pytest.mark.every_class
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("fuse", [True, "torch", False])
 def test_equals_the_plain_loop(kind, optimizer, fuse):

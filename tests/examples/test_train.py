@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 import train
 from forks import forked, output_of
 from helpers import assert_identical
-from programs import ROOT, TORCHRUN, TRAIN, checkpoint, image_folder, python, summary
+from programs import ROOT, TRAIN, checkpoint, image_folder, python, summary
 from training.data import load_digits
 from training.errors import UserError
 from training.layers import by_layer, plot_layers
@@ -77,7 +77,7 @@ def test_with_no_arguments_it_learns_the_digits(tmp_path):
     Image.open(folder / "training.png").verify()
 
 
-def test_under_torchrun_it_resumes_with_and_without_shards_evaluates_exactly_and_learns(call, tmp_path):
+def test_on_two_ranks_it_resumes_with_and_without_shards_evaluates_exactly_and_learns(call, tmp_path):
     def on_ranks(folder, *flags, disk=-1):
         data = ["--data-dir", tmp_path / "data", "--img-size", 32, "--epochs", 1, *tiny] if folder != "digits" else []
         return list(map(str, ["--device", "cpu", "--output", tmp_path / folder, *data, *flags])), disk
@@ -110,7 +110,7 @@ def test_under_torchrun_it_resumes_with_and_without_shards_evaluates_exactly_and
 
     tmp_path /= "digits"
     flags = ["--device", "cpu", "--output", tmp_path, *watch, SHARD]
-    out = python(*TORCHRUN, TRAIN, *flags, "--epochs", 5, "--resume", tmp_path / "last.pth.tar")
+    out = output_of(TRAIN, *flags, "--epochs", 5, "--resume", tmp_path / "last.pth.tar", ranks=2)
     assert (tmp_path / "last" / ".metadata").exists() and "optimizer" not in checkpoint(tmp_path)
     assert (out.count("epoch 0"), out.count("epoch 1"), out.count("top-1")) == (0, 1, 1)
     assert [row["epoch"] for row in summary(tmp_path)] == [0, 1, 2, 3, 4]

@@ -137,6 +137,7 @@ def check(kind, run):
         assert values(weight) == values(master.detach().cpu().to(weight.dtype))
 
 
+@pytest.mark.every_class
 @pytest.mark.any_torch
 def test_any_run_equals_the_float64_reference(kind):
     on_xla = kind.device == "xla"  # It compiles for each example, and keeps its scalars in float32.

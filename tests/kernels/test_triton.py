@@ -61,6 +61,7 @@ def random_values(count, dtype, device):
     return torch.randn(count, generator=torch.Generator().manual_seed(count)).to(device, dtype)
 
 
+@pytest.mark.any_torch
 @not_interpreted
 def test_the_comparisons_pass_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]

@@ -12,12 +12,13 @@ from reports import cases_that_are, every, pair, rows
 
 from forks import output_of
 from helpers import QUICK_COMPILES, peak_bytes
-from programs import TORCHRUN, python
+from programs import python
 from updaters import LossScaler, Updater
 from updaters.__main__ import main
 from updaters._selftest import cases, machine, speed
 
 BROKEN = Path(__file__).parent / "broken.py"
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
 # With None in sys.modules, an import raises as if the package were not installed.
 WITH_TORCH_ALONE = """
 import runpy, sys

@@ -116,6 +116,7 @@ def test_float32_masters_and_8_bits_all_equal_the_plain_loop(cls, program):
         assert train(program, Kind(cls, "cpu"), dtype, state_bits=bits) == expected, (dtype, bits)
 
 
+@pytest.mark.every_class
 @pytest.mark.parametrize(
     "action", [("post-hook", halve), ("transform", drop), ("clip_fn", double_anew), ("between", from_vector)]
 )
