@@ -185,12 +185,12 @@ def assert_identical(actual, expected):
 
 def stepped(updater):
     """The optimizers' tensors in their order, each as its master if it has one, and as shards where it is sharded."""
-    found = []
-    for optimizer in updater.optimizer if isinstance(updater.optimizer, list) else [updater.optimizer]:
-        masters = optimizer.state_dict().get("master_weights", {})
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        found += [masters.get(at, param) for at, param in enumerate(params)]
-    return found
+    parameters = updater._run.parameters
+    parameters.refresh()
+    storages = [
+        parameters.by_id[id(x)] for each in parameters.optimizers for y in each.param_groups for x in y["params"]
+    ]
+    return [each.param if each.stepped is each.param or each.is_remote else each.read_merged() for each in storages]
 
 
 def everything(updater):

@@ -80,17 +80,24 @@ OWN_NAMES = [
 
 @pytest.mark.parametrize(("name", "value", "key"), [*OWN_NAMES, ("clip_fn", "agc", "clip_mode")])
 @pytest.mark.parametrize("holder", [dict, argparse.Namespace])
-def test_a_fields_name_among_the_flags_gets_a_warning_that_names_the_flag(holder, name, value, key):
-    with pytest.warns(
-        UpdaterWarning, match=f"{name}={value!r} .*ignored.* {key} .*--{key.replace('_', '-')}"
-    ) as caught:
-        updater = create_updater_from_args(*pair(), holder(**{name: value}))
-    assert [each.filename for each in caught] == [__file__]
-    assert getattr(updater, name) != value
+def test_a_fields_name_among_the_flags_is_refused_with_the_flags_name(holder, name, value, key):
+    with pytest.raises(ValueError, match=f"{name}={value!r}.* {key} .*--{key.replace('_', '-')}"):
+        create_updater_from_args(*pair(), holder(**{name: value}))
+
+
+def test_hugging_faces_arguments_are_read(tmp_path):
+    arguments = pytest.importorskip("transformers").TrainingArguments
+    args = arguments(tmp_path, max_grad_norm=0.5, gradient_accumulation_steps=4, bf16=True, use_cpu=True)
+    updater = create_updater_from_args(*pair(), args)
+    assert (updater.clip_value, updater.accum_steps, updater.precision) == (0.5, 4, "bf16-mixed")
+    updater = create_updater_from_args(*pair(), arguments(tmp_path, max_grad_norm=0))
+    assert (updater.clip_value, updater.accum_steps, updater.precision) == (None, 1, "fp32")
+    with pytest.raises(ValueError, match=r"max_grad_norm=1\.0 and clip_grad=2\.0"):
+        create_updater_from_args(*pair(), {"max_grad_norm": 1.0, "clip_grad": 2.0})
 
 
 @pytest.mark.parametrize(("name", "value", "key"), OWN_NAMES)
-def test_a_fields_name_gets_no_warning_where_its_value_arrives(name, value, key):
+def test_a_fields_name_is_taken_where_its_value_arrives(name, value, key):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UpdaterWarning)
         assert getattr(create_updater_from_args(*pair(), {name: value}, **{name: value}), name) == value
@@ -102,7 +109,7 @@ def test_a_parsers_default_does_not_hide_a_fields_name():
     parser = argparse.ArgumentParser()
     parser.add_argument("--accum-steps", type=int)
     add_updater_args(parser)
-    with pytest.warns(UpdaterWarning, match="--grad-accum-steps"):
+    with pytest.raises(ValueError, match="--grad-accum-steps"):
         create_updater_from_args(*pair(), parser.parse_args(["--accum-steps", "4"]))
 
 

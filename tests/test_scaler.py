@@ -16,6 +16,7 @@ from updaters import LossScaler
 
 
 def scales(kind, overflows, **scaler_kwargs):
+    scaler_kwargs["backoff_on_bad_loss"] = True
     updater = kind.build(Weights([0.0]), plain_sgd(), scaler_kwargs=scaler_kwargs, max_skips=None)
     seen = []
     for overflow in overflows:

@@ -40,7 +40,7 @@ def test_a_veto_skips_without_touching_the_scaler_or_the_count_of_failures(kind,
     assert [values(result.nonfinite) for result in results] == flags == [0, 0, 0, 1, 0, 0]
     assert (values(updater.model.w[0]), updater.num_updates) == ([-3.0], 2)
     if kind.scales:
-        assert (updater.scaler.get_scale(), updater.scaler.state_dict()["_growth_tracker"]) == (128.0, 1)
+        assert (updater.scaler.get_scale(), updater.scaler.state_dict()["_growth_tracker"]) == (256.0, 2)
 
 
 def test_nan_that_a_transform_makes_is_skipped_too(kind):

@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import math
 import pickle
-import warnings
 import weakref
 
 import pytest
@@ -29,7 +28,6 @@ from helpers import (
     push,
     run,
     values,
-    warns_once,
 )
 from updaters import Updater, UpdaterCudaWithScaler
 
@@ -136,15 +134,6 @@ def test_training_goes_on_after_an_exception_and_reset(kind, where):
     assert_same_weights(updater.model, plain_loop(batches(3)))
 
 
-def test_gradients_from_elsewhere_are_kept_with_one_warning():
-    updater = Kind(Updater, "cpu").build(Weights([0.0]), plain_sgd())
-    with warns_once("inputs="):
-        for _ in range(2):
-            updater.model([1.0]).backward()
-            push(updater, [2.0])
-    assert values(updater.model.w[0]) == [-6.0]
-
-
 def test_a_group_added_later_is_trained(kind):
     updater = kind.build(Weights([0.0], [0.0]), lambda parameters: torch.optim.SGD([next(parameters)], 1.0, 0.5))
     push(updater, [1.0], None)
@@ -228,17 +217,6 @@ def test_replaced_parameters_are_an_error(kind):
     assert updater.num_updates == 0
 
 
-def test_a_leftover_zero_grad_gets_a_warning_where_it_does_harm(kind):
-    updater = kind.build(Weights([0.0]), accum_steps=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for call, harm in enumerate([0, 0, 0, 1, 1, 1]):
-            if call != 1:
-                updater.optimizer.zero_grad()
-            push(updater, [1.0])
-            assert sum("zero_grad" in str(each.message) for each in caught) == harm
-
-
 @pytest.mark.parametrize("steps", [1, 2])
 def test_gradients_that_autograd_puts_in_one_memory(kind, steps):
     updater = kind.build(Weights([0.0, 0.0], [0.0, 0.0]), plain_sgd(), accum_steps=steps)
@@ -257,11 +235,11 @@ def test_the_check_that_a_scaler_needs_cannot_be_assigned_away(scaled_kind):
 
 
 @no_warning
-def test_a_misspelt_field_gets_a_warning_and_an_attribute_of_the_users_own_gets_none(kind):
+def test_a_misspelt_field_is_refused_and_an_attribute_of_the_users_own_is_not(kind):
     updater = kind.build()
-    with warns_once("clip_vlaue.*clip_value"):
+    with pytest.raises(AttributeError, match=r"clip_vlaue.*clip_value"):
         updater.clip_vlaue = 1
-    with warns_once("max_norm.*clip_value"):
+    with pytest.raises(AttributeError, match=r"max_norm.*clip_value"):
         updater.max_norm = 1
     updater.run_name = "baseline"
     assert (updater.clip_value, updater.run_name) == (None, "baseline")
@@ -326,7 +304,7 @@ def test_a_scaler_of_another_class_is_refused(scaled_kind):
 def test_a_clip_that_is_assigned_without_a_threshold_is_named(kind):
     updater = kind.build(Weights([0.0]), plain_sgd())
     updater.clip_fn = "value"
-    with warns_once("clip_fn='value'.*clip_value"):
+    with pytest.raises(ValueError, match=r"clip_fn='value'.*clip_value"):
         push(updater, [5.0])
 
 

@@ -5,7 +5,7 @@ import torch
 from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
 
-from helpers import Weights, batches, net, no_warning, plain_sgd, poisoned, push, run, through_a_file, warns_once
+from helpers import Weights, batches, net, no_warning, plain_sgd, poisoned, run, through_a_file, warns_once
 from updaters import SkipSpikes, UpdaterCudaWithScaler, UpdaterWarning, create_updater, create_updater_from_args
 
 
@@ -26,9 +26,9 @@ def test_a_healthy_run_gets_none(kind, dtype):
 
 
 CALLS = {
-    "apply": lambda updater, model: updater.apply(model([1.0])),
-    "apply_closure": lambda updater, model: updater.apply_closure(lambda: model([1.0])),
-    "state_dict": lambda updater, model: updater.state_dict(),
+    "apply": lambda updater, loss: updater.apply(loss),
+    "apply_closure": lambda updater, loss: updater.apply_closure(lambda: loss),
+    "apply_gradients": lambda updater, loss: updater.apply_gradients(),
 }
 
 
@@ -39,33 +39,29 @@ def lines_of(caught):
 @pytest.mark.parametrize("call", CALLS)
 def test_it_points_at_the_line_of_any_call(call):
     model = Weights([0.0])
-    updater = create_updater(model, plain_sgd()(model.parameters()))
-    model.half()
-    with pytest.warns(UpdaterWarning, match="no loss scaler") as caught:
-        CALLS[call](updater, model)
+    with pytest.warns(UpdaterWarning, match="No trained parameter") as caught:
+        CALLS[call](create_updater(model, plain_sgd()(model.parameters())), torch.ones((), requires_grad=True))
     assert lines_of(caught) == [(__file__, CALLS[call].__code__.co_firstlineno)]
 
 
 BUILDS = {
-    "class": lambda *pair, **fields: UpdaterCudaWithScaler(*pair, **fields),
-    "factory": lambda *pair, **fields: create_updater(*pair, **fields),
-    "flags": lambda *pair, **fields: create_updater_from_args(*pair, {}, **fields),
+    "class": lambda *pair: UpdaterCudaWithScaler(*pair),
+    "factory": lambda *pair: create_updater(*pair),
+    "flags": lambda *pair: create_updater_from_args(*pair, {}),
 }
 
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_it_points_at_the_line_of_any_way_to_build(build):
-    model = net()
-    optimizer = plain_sgd()(model.parameters())
-    with pytest.warns(UpdaterWarning, match="counts epochs") as caught:
-        BUILDS[build](model, optimizer, scheduler=CosineLRScheduler(optimizer, 10))
+    model = net().bfloat16()
+    with pytest.warns(UpdaterWarning, match="made to save memory") as caught:
+        BUILDS[build](model, type("Sgd8bit", (torch.optim.SGD,), {})(model.parameters()))
     assert lines_of(caught) == [(__file__, BUILDS[build].__code__.co_firstlineno)]
 
 
 def test_each_updater_gives_each_kind_once(kind):
     for _ in range(2):
-        updater = kind.build(Weights([0.0]), accum_steps=2)
-        with warns_once("zero_grad"):
-            for _ in range(6):
-                updater.optimizer.zero_grad()
-                push(updater, [1.0])
+        updater = kind.build(Weights([0.0]))
+        with warns_once("No trained parameter"):
+            for _ in range(3):
+                updater.apply(torch.ones((), requires_grad=True, device=kind.device))

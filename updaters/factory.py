@@ -55,7 +55,9 @@ def create_updater(
         scaler_kwargs = {}
     plain, scaled = _CLASSES.get(devices[0].type, (Updater, UpdaterWithScaler))
     chosen = plain if scaler_kwargs is None else scaled
-    return chosen(model, optimizer, clip_fn, clip_value, scaler_kwargs=scaler_kwargs, precision=precision, **fields)
+    updater = chosen(model, optimizer, clip_fn, clip_value, scaler_kwargs=scaler_kwargs, precision=precision, **fields)
+    updater._run.accumulator.first_pass.expects_float16 |= loss_scale is False
+    return updater
 
 
 def _check_names(fields: Mapping[str, Any]) -> None:

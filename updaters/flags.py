@@ -8,7 +8,6 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ._base.checks import brief, check_choice
-from ._base.warnings import warn
 from ._gradients.clipping import MODES
 from ._run.precision import parse_precision
 from ._weights.model import Model
@@ -19,6 +18,10 @@ _HALVES = {"float16": "fp16", "bfloat16": "bf16"}
 _MODEL_DTYPES = ("float32", *_HALVES)
 _TYPED = "updater_amp_dtype_typed"
 _KEYS = {"accum_steps": "grad_accum_steps", "state_bits": "opt_state_bits", "watch_every": "updater_watch_every"}
+_TRAINERS = (  # Its name, our flag's, the field's, and the value that asks for nothing.
+    ("max_grad_norm", "clip_grad", "clip_value", 0),
+    ("gradient_accumulation_steps", "grad_accum_steps", "accum_steps", 1),
+)
 
 
 class _StoreAmpDtype(argparse.Action):
@@ -63,11 +66,14 @@ def create_updater_from_args(
     if not isinstance(args, Mapping) and not hasattr(args, "__dict__"):
         raise TypeError(f"args={brief(args)} holds no flags. Pass parser.parse_args(), or a mapping.")
     items = args.items() if isinstance(args, Mapping) else vars(args).items()
-    flags = {name: value for name, value in items if value is not None}
+    flags = _with_trainers_names({name: value for name, value in items if value is not None}, fields)
     for name, key in {"clip_value": "clip_grad", "clip_fn": "clip_mode", **_KEYS}.items():
         if name in flags and name not in fields and flags[name] != flags.get(key):
             given = f"{name}={brief(flags[name])}"
-            warn(f"{given} in args is ignored. Name it {key} (--{key.replace('_', '-')}), or pass {given} as a field.")
+            raise ValueError(
+                f"args has {given}, which is not among the flags. Name it {key} (--{key.replace('_', '-')}), or pass "
+                f"{name}= as a field, with the value that the updater is to have."
+            )
     keys = {"device": "device", "shard_state": "opt_shard_state", **_KEYS}
     read = {name: flags[key] for name, key in keys.items() if key in flags}
     if "precision" not in fields:
@@ -77,6 +83,16 @@ def create_updater_from_args(
     if "clip_grad" in flags and fields.get("clip_value", flags["clip_grad"]) is not None:
         read.update(clip_value=flags["clip_grad"], clip_fn=flags.get("clip_mode", "norm"))
     return create_updater(model, optimizer, **{**read, **fields})
+
+
+def _with_trainers_names(flags: dict[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Read what Hugging Face's `TrainingArguments` has under other names. There, 0 turns the clip off."""
+    for theirs, ours, field, off in _TRAINERS:
+        if (value := flags.get(theirs, off)) != off and field not in fields:
+            if flags.get(ours, off) not in (off, value):
+                raise ValueError(f"args has {theirs}={value!r} and {ours}={flags[ours]!r}. Keep the one that you mean.")
+            flags[ours] = value
+    return flags
 
 
 def _precision(flags: Mapping[str, Any]) -> str | None:
@@ -90,6 +106,9 @@ def _precision(flags: Mapping[str, Any]) -> str | None:
             claims[f"--amp --amp-dtype {dtype}"] = {f"{_HALVES[dtype]}-mixed"}
         else:
             claims["--amp"] = {"fp16-mixed", "bf16-mixed"} if claims else {"fp16-mixed"}
+    for name in _HALVES.values():
+        if flags.get(name) is True:
+            claims[f"--{name}"] = {f"{name}-mixed"}
     if "model_dtype" in flags:
         dtype = flags["model_dtype"]
         check_choice("--model-dtype", dtype, _MODEL_DTYPES)

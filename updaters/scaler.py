@@ -29,8 +29,8 @@ class LossScaler:
     """The scale backs off from this many overflows in a row."""
     dynamic: bool = True
     """A static scale never moves, and has no bounds."""
-    backoff_on_bad_loss: bool = True
-    """With False, the scale stays where it is when the loss itself was not finite. This is not saved."""
+    backoff_on_bad_loss: bool = False
+    """Whether a loss that is not finite lowers the scale too, as in `GradScaler`. This is not saved."""
 
     state_dict_key: ClassVar[str] = "amp_scaler"
     """Where timm's `CheckpointSaver` and `resume_checkpoint` keep a scaler."""
@@ -101,7 +101,7 @@ class LossScaler:
         return self._scale
 
     def keep_on(self, device: torch.device) -> None:
-        """Keep the state in tensors, so that the scale can follow a outcome that the host has not seen."""
+        """Keep the state in tensors, so that the scale can follow an outcome that the host has not seen."""
         self._device = device
         self._set(self.get_scale(), read(self._clean), read(self._overflows))
 

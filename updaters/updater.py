@@ -14,7 +14,6 @@ from ._base.checks import brief, check_callable, check_count
 from ._base.contexts import never_compiled
 from ._base.optimizers import mean_rate
 from ._base.scalars import Scalar
-from ._base.warnings import warn
 from ._devices.eager import Device
 from ._run import checkpoints, training, weights
 from ._run.fields import FIELDS, Fields, checked, is_fixed, likely_field
@@ -208,7 +207,7 @@ class Updater(Fields):
                 return
             self._run.assign(name, value := checked(name, value))
         elif built and name not in dir(self) and (meant := likely_field(name, ["num_updates", *FIELDS], 0.85)):
-            warn(f"An updater has no field {name}, so assigning it has no effect. Did you mean {meant}?")
+            raise AttributeError(f"An updater has no field {name}. Did you mean {meant}?")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

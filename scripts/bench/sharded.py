@@ -139,7 +139,7 @@ def replica_check(build: Callable[[], Workload], way: Way, rounds: int) -> tuple
             updates.append(now(device) - begin - backwards.pop())
             dist.barrier()
             begin = now(device)
-            check.warn(*check.gather())
+            check.compare(*check.gather())
             checks.append(now(device) - begin)
     return statistics.median(checks), statistics.median(updates)
 

@@ -192,7 +192,7 @@ DAMAGE = {
     "lacks amsgrad|lacks betas": lambda state: (state.clear(), state.update(other_optimizer(state))),
     "no 'optimizer'": lambda state: state.pop("optimizer"),
     "schedulers": lambda state: state["updater"]["schedulers"].pop(),
-    "log_mean": lambda state: state["updater"]["transforms"][0]["state"].clear(),
+    "KeyError..count": lambda state: state["updater"]["transforms"][0]["state"].clear(),
     "has an ema": lambda state: state["updater"].update(ema=None),
     "its ema": lambda state: state["updater"]["ema"].popitem(),
     "master of 1.weight": lambda state: state["updater"]["masters"].update({"1.weight": torch.ones(9)}),

@@ -24,7 +24,6 @@ from helpers import (
     push,
     run,
     values,
-    warns_once,
 )
 
 
@@ -153,14 +152,6 @@ def test_gradients_that_share_memory_from_a_later_micro_batch_are_divided_once(k
     updater.apply(third.sum())
     updater.apply(((first[None] + second[None]) * torch.ones(1, 1).to(kind.device)).sum())
     assert list(map(values, updater.model.w)) == [[-0.5]] * 3
-
-
-def test_a_leftover_optimizer_step_gets_a_warning(kind):
-    updater = kind.build(Weights([0.0]), "adamw", accum_steps=3)
-    with warns_once(r"Remove optimizer\.step"):
-        for _ in range(6):
-            push(updater, [1.0])
-            updater.optimizer.step()
 
 
 @no_warning

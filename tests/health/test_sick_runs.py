@@ -70,7 +70,9 @@ def test_what_is_no_part_of_that_search(cls, script, settings):
 
 @pytest.mark.parametrize(("letter", "advice"), [("l", "backoff_on_bad_loss"), ("g", "bfloat16")])
 def test_a_scale_below_1(scaled_kind, letter, advice):
-    updater = scaled_kind.build(Weights([0.0]), plain_sgd(), scaler_kwargs={"init_scale": 4.0})
+    updater = scaled_kind.build(
+        Weights([0.0]), plain_sgd(), scaler_kwargs={"init_scale": 4.0, "backoff_on_bad_loss": True}
+    )
     assert messages_of(updater, f".{letter}.{letter}") == []
     with warns_once(f"scale has fallen below 1.*{advice}"):
         play(updater, f".{letter}.{letter}")
@@ -78,7 +80,7 @@ def test_a_scale_below_1(scaled_kind, letter, advice):
 
 @scalers
 def test_the_first_search_does_not_take_the_blame_for_bad_losses(cls):
-    updater = Kind(cls, "cpu").build(Weights([0.0]), scaler_kwargs={})
+    updater = Kind(cls, "cpu").build(Weights([0.0]), scaler_kwargs={"backoff_on_bad_loss": True})
     with warns_once("below 1.*backoff_on_bad_loss"):
         play(updater, "g" * 12 + ".l" * 5)
 

@@ -24,7 +24,6 @@ from helpers import (
     run,
     through_a_file,
     values,
-    warns_once,
 )
 
 SCHEDULERS = {
@@ -60,6 +59,8 @@ def test_both_equal_a_plain_loop_over_the_good_batches(kind, scheduler, ema):
     assert (updater.num_updates, updater.get_average_lr()) == (5, optimizer.param_groups[0]["lr"])
     assert_same_weights(updater.model, model)
     ours, theirs = (on_cpu(dict(each.state_dict())) for each in (updater.ema, average))
+    for state in (ours, theirs):
+        del state["module.1.num_batches_tracked"]  # It counts the bad batches too.
     torch.testing.assert_close(ours, theirs)
 
 
@@ -108,11 +109,11 @@ def test_a_replaced_scheduler_leaves_the_new_rates_alone(kind, change):
     assert [values(each)[0] for each in model.w] == pytest.approx(expected)
 
 
-def test_a_scheduler_that_updates_would_not_move_gets_a_warning(kind):
+def test_a_scheduler_that_updates_would_not_move_is_refused(kind):
     updater = kind.build()
-    with warns_once("counts epochs"):
+    with pytest.raises(ValueError, match="counts epochs"):
         updater.scheduler = CosineLRScheduler(updater.optimizer, 10)
-    with warns_once("another optimizer"):
+    with pytest.raises(ValueError, match="another optimizer"):
         kind.build(scheduler=ExponentialLR(updater.optimizer, 0.5))
 
 

@@ -169,7 +169,7 @@ def on_ranks_agree(which):
     assert_ranks_agree(updater)
 
     updater.transforms = ()
-    with pytest.raises(NonFiniteError, match=r"module\.w\.0.*was not finite"):
+    with pytest.raises(NonFiniteError, match=r"of w\.0.*was not finite"):
         for _ in range(3):
             push(updater, [math.nan if rank else 1.0])
             if rank == 0:
@@ -346,8 +346,7 @@ def on_ranks_what_would_drift_or_hang():
     model = DistributedDataParallel(Weights([0.0]))
     with pytest.raises(ValueError, match=r"Adahessian.*drift"):
         EAGER.build(model, Adahessian)
-    with pytest.warns(UserWarning, match="outside DistributedDataParallel"):
-        updater = EAGER.build(model, lambda inside: plain_sgd()([*inside, nn.Parameter(torch.ones(1))]))
+    updater = EAGER.build(model)
     with pytest.raises(RuntimeError, match=r"join\(\).*weight=0"), model.join():
         push(updater, [1.0])
 

@@ -24,7 +24,6 @@ from helpers import (
     push,
     stepped,
     values,
-    warns_once,
 )
 from joined import CLIP, STEPS, Branched, loss_on, no_warnings, sharded, share_of, train, whole
 from updaters import Updater, UpdaterCuda, UpdaterCudaWithScaler
@@ -190,15 +189,12 @@ def ignoring(wrapper, model):
 
 
 def on_ranks_ignored(wrapper):
-    with warns_once("told to ignore.*ranks may disagree"):
-        updater = EAGER.build(ignoring(wrapper, Weights([0.0], [0.0])), plain_sgd())
-        result = push(updater, [2.0], [3.0 + 3 * dist.get_rank()])
-    assert values(result.grad_norm) == pytest.approx(5.148, abs=1e-3)  # The limit that the docs name.
-    with no_warnings():
-        frozen = Weights([0.0], [0.0])
-        frozen.w[1].requires_grad_(False)
-        EAGER.build(ignoring(wrapper, frozen))
-        EAGER.build(ignoring(wrapper, Weights([0.0], [0.0])), lambda each: plain_sgd()([next(each)]))
+    for which in (EAGER, Kind(UpdaterCuda, "cpu")):
+        updater = which.build(ignoring(wrapper, Weights([0.0], [0.0])), plain_sgd(), clip_value=3.5)
+        with no_warnings():
+            norms = [values(push(updater, [2.0], [3.0 + 3 * dist.get_rank()]).grad_norm) for _ in range(3)]
+        assert norms == pytest.approx([7.0] * 3)
+        assert list(updater.model.parameters())[1].item() == pytest.approx(-4.5 * (1 + dist.get_rank()))
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
@@ -264,8 +260,10 @@ def on_ranks_all_reduce_in_step(which):
     for group in (None, dist.new_group()):
         updater = which.build(Weights([0.0]), partial(AveragingSgd, group=group))
         push(updater, [math.inf])
-        with warns_once("step communicates with other ranks"):
-            push(updater, [1.0])
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="step communicates with other ranks"):
+                push(updater, [1.0])
+        assert updater.num_updates == 1
     with no_warnings():
         push(which.build(DistributedDataParallel(Weights([0.0])), AveragingSgd), [1.0])
         push(EAGER.build(Weights([0.0]), AveragingSgd, skip_nonfinite=False), [1.0])

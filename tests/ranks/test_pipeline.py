@@ -24,7 +24,6 @@ from helpers import (
     stepped,
     through_a_file,
     values,
-    warns_once,
 )
 from joined import no_warnings, sharded, whole
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCuda
@@ -228,9 +227,12 @@ def test_a_clip_of_some_parameters_spans_the_stages(two, order):
 
 def on_ranks_no_group():
     updater = EAGER.build(Weights([0.0]), plain_sgd())
-    with warns_once("pipeline_group"):
-        for _ in range(2):
-            by_hand(updater, [1.0])
+    stage = PipelineStage(updater.model, dist.get_rank(), 2, torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="pipeline_group"):
+        by_hand(updater, [1.0])
+    assert stage.submod.w[0].item() == 0
+    with no_warnings():  # Independent models, or a wrapper that a framework has added since.
+        by_hand(EAGER.build(Weights([0.0]), plain_sgd()), [1.0])
 
 
 def test_an_unwrapped_model_without_a_pipeline_group_is_warned_of(two):

@@ -1,4 +1,4 @@
-"""The warning for replicas that differ. Each `on_ranks_*` function runs on every rank."""
+"""The error for replicas that differ. Each `on_ranks_*` function runs on every rank."""
 
 import random
 
@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.counting import Operators
-from helpers import Weights, batches, loss_of, plain_sgd, push, warns_once
+from helpers import Weights, batches, loss_of, plain_sgd, push
 from joined import Branched, no_warnings, sharded
 from updaters import Updater, UpdaterCuda
 
@@ -38,9 +38,9 @@ def on_ranks_one_bit():
         index, odd = rng.randrange(8), rng.randrange(3)
         for weight in model.w[index::3] if dist.get_rank() == odd else ():
             flip(weight, rng)
-        with warns_once(rf"differ .* first is w\.{index}, on rank {odd} against the majority"):
+        with pytest.raises(RuntimeError, match=rf"differ .* first is w\.{index}, on rank {odd} against the majority"):
             push(updater, *[1.0] * 8)
-            updater.flush()
+        assert updater.num_updates == 0
 
 
 def test_one_flipped_bit_is_found_with_its_parameter_and_its_rank(three):
@@ -59,12 +59,16 @@ def on_ranks_later():
                 flip(updater.model.w[1], random.Random(0))
                 updater.model.w[1].data[0] += 1
     assert (seen.stalls, seen.count("allgather")) == (0, 198 + 1)
-    with warns_once(r"differ .* w\.1, on rank 1 against rank 0"):
+    with pytest.raises(RuntimeError, match=r"differ .* w\.1, on rank 1 against rank 0"):
         for _ in range(102):
             push(updater, 1.0, 1.0)
+    with pytest.raises(RuntimeError, match="check_replicas=False"):
+        push(updater, 1.0, 1.0)
+    updater.check_replicas = False
+    assert not push(updater, 1.0, 1.0).skipped
 
 
-def test_every_100th_update_is_checked_without_a_stall_and_warned_of_once(two):
+def test_every_100th_update_is_checked_without_a_stall(two):
     two(on_ranks_later)
 
 
@@ -86,7 +90,7 @@ def on_ranks_healthy():
         other.apply(loss_of(other.model, batches(1)[0]))
 
 
-def test_a_healthy_run_gets_no_warning(two):
+def test_a_healthy_run_passes(two):
     two(on_ranks_healthy)
 
 
@@ -95,7 +99,7 @@ def on_ranks_hybrid(damaged):
     updater = Updater(model, plain_sgd()(model.parameters()))
     if damaged and dist.get_rank() == 3:
         flip(model.down.weight.to_local(), random.Random(0))
-    with warns_once(r"down\.weight, on rank 3 against rank 1") if damaged else no_warnings():
+    with pytest.raises(RuntimeError, match=r"down\.weight, on rank 3 against rank 1") if damaged else no_warnings():
         updater.apply(loss_of(model, batches(1)[0]))
 
 

@@ -7,7 +7,7 @@ from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 
-from helpers import Kind, Weights, plain_sgd, push, values, warns_once
+from helpers import Kind, Weights, batches, loss_of, plain_sgd, push, values
 from joined import CLIP, STEPS, Branched, assert_ranks_agree, check, loss_on, no_warnings, train
 from updaters import Updater, UpdaterCudaWithScaler
 
@@ -51,8 +51,11 @@ def test_reduces_once_through_a_comm_hook_that_came_after_the_updater(two):
 
 def on_ranks_in_part():
     model = Branched()
-    with warns_once("ranks may disagree"):
-        EAGER.build(replicate(model, ignored_modules=[model.up]))
+    updater = EAGER.build(replicate(model, ignored_modules=[model.up]))
+    updater.apply(loss_of(model, batches(2)[dist.get_rank()]))
+    weights = [None, None]
+    dist.all_gather_object(weights, [each.weight.detach() for each in (model.up, model.down)])
+    assert list(map(torch.equal, *weights)) == [False, True]
     model = Branched()
     fully_shard(model.up)
     with pytest.raises(TypeError, match=r"replicate\(\).*fully_shard\(\)"):

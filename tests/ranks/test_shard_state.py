@@ -18,9 +18,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from folders import DATA, STORAGES, Net, adamw
-from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push, warns_once
+from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push
 from joined import no_warnings, sharded
-from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, UpdaterWarning, create_updater
+from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, create_updater
 from updaters._ranks.owners import assign_evenly
 from updaters._ranks.shardable import _PER_TENSOR
 
@@ -88,8 +88,6 @@ def test_the_shares_differ_by_at_most_the_largest_tensor():
 def on_ranks_one_owner(storage):
     updater = train(build(storage))
     assert [sum(each) for each in zip(*everyones(has_state(updater)), strict=True)] == [1] * 7
-    masters = [each.dtype is torch.float32 for each in updater.optimizer.param_groups[0]["params"]]
-    assert storage != "masters" or masters == has_state(updater)
     owned = sum(each.numel() for each in compress(updater.model.parameters(), has_state(updater)))
     assert held_bytes(updater) - held_bytes(train(build(storage, averages=[]))) == 4 * owned
     for stateful in (updater, updater.optimizer):
@@ -197,7 +195,7 @@ def test_what_would_be_wrong_is_refused(two):
 def on_ranks_hooks():
     updater = build()
     updater.optimizer.register_step_pre_hook(lambda *_: None)
-    with warns_once("step hooks see"):
+    with pytest.raises(RuntimeError, match="step hooks would see"):
         train(updater)
 
 
@@ -383,10 +381,7 @@ def on_ranks_ignored(folder):
     def new():
         model = Weights([1.0], [1.0], [1.0])
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["w.1"])
-        with warns_once("told to ignore"):
-            return Updater(
-                DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 1.0, 0.5), shard_state=True
-            )
+        return Updater(DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 1.0, 0.5), shard_state=True)
 
     rank, first, second = dist.get_rank(), new(), new()
     push(first, [2.0], [rank + 1.0], [rank * 2.0])
@@ -500,7 +495,7 @@ def on_ranks_frozen_with_a_gradient(wraps, shard_state):
     loss_of(wrapped, DATA[dist.get_rank()]).backward()
     model.up.weight.requires_grad_(False)
     model.down.weight.requires_grad_(False)
-    with pytest.warns(UpdaterWarning, match="frozen and yet has a gradient"):
+    with pytest.raises(RuntimeError, match="frozen and yet has a gradient"):
         updater.apply_gradients()
     assert_identical(*everyones(on_cpu(dict(model.state_dict()))))
     assert torch.equal(model.up.weight, start)

@@ -122,7 +122,7 @@ def test_a_hopeless_step_is_undone_whole(kind, make, trouble, good_calls):
             updater.apply_closure(closure)
     else:
         assert values(updater.apply_closure(closure).nonfinite)
-        assert not kind.scales or updater.scaler.get_scale() == 4.0
+        assert not kind.scales or updater.scaler.get_scale() == (8.0 if trouble == "loss" else 4.0)
     after = everything(updater)
     for state in (before, after):
         del state["updater"]["updater"]["nonfinite_streak"]

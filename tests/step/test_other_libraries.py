@@ -1,5 +1,6 @@
 """Optimizers from other libraries that step elsewhere, keep gradients elsewhere, or save memory."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -33,22 +34,22 @@ def _no_compiling():
         yield
 
 
-def test_a_hook_that_steps_inside_backward_gets_a_warning_at_the_first_update(kind):
+def test_a_hook_that_steps_inside_backward_is_refused_at_the_first_update(kind):
     def step(_):
         updater.optimizer.step()
         updater.optimizer.zero_grad()
 
     updater = kind.build(Weights([1.0]), plain_sgd(0.1), clip_value=0.5)
     updater.model.w[0].register_post_accumulate_grad_hook(step)
-    with warns_once("backward"):
+    with pytest.raises(RuntimeError, match="inside the backward pass"):
         push(updater, [1.0])
 
 
-def test_optimis_gradient_release_gets_a_warning_at_the_first_update():
+def test_optimis_gradient_release_is_refused_at_the_first_update():
     optimi, model = pytest.importorskip("optimi"), Weights([1.0])
     optimizer = optimi.SGD(model.parameters(), lr=0.1, gradient_release=True)
     optimi.prepare_for_gradient_release(model, optimizer)
-    with warns_once("backward"):
+    with pytest.raises(RuntimeError, match="inside the backward pass"):
         push(UpdaterWithScaler(model, optimizer, clip_value=0.5), [1.0])
 
 
@@ -153,13 +154,13 @@ def test_8_bit_state_resumes_bit_for_bit_and_at_its_size(library):
     assert_same_weights(second.model, first.model, atol=0, rtol=0)
 
 
-def test_a_hook_that_steps_through_data_gets_the_warning_too(kind):
+def test_a_hook_that_steps_through_data_is_refused_too(kind):
     def step(weight):
         weight.data.add_(weight.grad, alpha=-0.1)
 
     updater = kind.build(Weights([1.0]), plain_sgd(0.1), clip_value=0.5)
     updater.model.w[0].register_post_accumulate_grad_hook(step)
-    with warns_once("backward"):
+    with pytest.raises(RuntimeError, match="inside the backward pass"):
         push(updater, [1.0])
 
 
@@ -199,16 +200,15 @@ def test_int8_weights_in_bfloat16_train_as_in_a_plain_loop():
 
 
 @pytest.mark.parametrize("steps", [1, 4])
-def test_a_wrapper_that_drops_steps_is_named(steps, recwarn):
+def test_a_wrapper_that_drops_a_step_is_refused(steps):
     accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=steps)
     model = Weights([0.0])
     updater = Updater(*accelerator.prepare(model, plain_sgd()(model.parameters())))
-    for gradient in (100.0, 100.0, 100.0, 1.0):
-        with accelerator.accumulate(model):
-            push(updater, [gradient])
+    refused = pytest.raises(RuntimeError, match="did not step the SGD") if steps > 1 else nullcontext()
+    with accelerator.accumulate(model), refused:
+        push(updater, [1.0])
     accelerator.gradient_state._reset_state()
-    named = [each for each in recwarn if "did not step the SGD" in str(each.message)]
-    assert (len(named), values(model.w[0])) == ((0, [-301.0]) if steps == 1 else (1, [-1.0]))
+    assert (updater.num_updates, values(model.w[0])) == ((1, [-1.0]) if steps == 1 else (0, [0.0]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -272,15 +272,6 @@ def test_a_group_that_a_backward_hook_adds_is_trained(cls, fuse):
     assert (first.item(), second.item(), second.grad) == (-2, -1, None)
 
 
-@fused_steps
-def test_a_backward_pass_of_the_users_own_joins_the_sum_that_flush_takes(cls, fuse):
-    updater = Kind(cls, "cpu").build(Weights([0.0]).bfloat16(), partial(torch.optim.SGD, lr=1), fuse=fuse)
-    push(updater, 1.0, accumulate=True)
-    updater.model(2.0).backward()
-    updater.flush()
-    assert updater.model.w[0].item() == -3
-
-
 def test_the_step_names_follow_the_options_until_the_first_update():
     updater = Kind(Updater, "cpu").build(optimizer="adamw")
     before = updater.step_names

@@ -308,11 +308,12 @@ def test_it_is_refused_on_xla_alone(kind):
             kind.build(state_bits=8).state_bits = 32
 
 
-def test_the_optimizers_own_load_is_refused_before_it_casts_the_scales():
+def test_the_optimizers_own_load_casts_nothing():
     updater = build(dtype=torch.float16)
     run(updater, batches(1))
-    with pytest.raises(RuntimeError, match=r"updater\.load_state_dict"):
-        updater.optimizer.load_state_dict(updater.optimizer.state_dict())
+    before = everything(updater)
+    updater.optimizer.load_state_dict(through_a_file(updater.optimizer.state_dict()))
+    assert_identical(everything(updater)["updater"]["optimizer"], before["updater"]["optimizer"])
 
 
 def test_a_clip_by_value_frees_each_half_gradient_as_it_widens_it():

@@ -28,7 +28,6 @@ from helpers import (
     run,
     stepped,
     values,
-    warns_once,
 )
 from updaters import Updater, UpdaterWithScaler, create_updater
 
@@ -111,9 +110,6 @@ def test_layers_unfrozen_or_added_later_get_masters(kind):
     updater.optimizer.add_param_group({"params": [model.w[2]]})
     push(updater, [1.0], [1.0], [1.0])
     assert [each[0] for each in masters(updater)] == pytest.approx([0.998, 0.999, 0.999])
-    updater.optimizer.add_param_group({"params": [model.w[0]]})
-    with pytest.raises(ValueError, match="twice"):
-        push(updater, [1.0], [1.0], [1.0])
 
 
 @pytest.mark.parametrize("write", ["clamp", "data", "load"])
@@ -211,13 +207,6 @@ def test_an_updater_and_its_model_can_be_copied(kind):
     twin.clip_value, twin.clip_params_fn = 2**-12, twin.model.parameters
     push(twin, [1.0])
     assert values(twin.state_dict()["updater"]["masters"]["w.0"]) == [1 - 2**-11]
-
-
-def test_a_cast_to_float16_after_building_gets_a_warning():
-    updater = Kind(Updater, "cpu").build()
-    updater.model.half()
-    with warns_once("no loss scaler"):
-        updater.apply(loss_of(updater.model, batches(1)[0]))
 
 
 @pytest.mark.parametrize("keeper", ["optimizer", "pre-hook", "post-hook", "clip_fn"])

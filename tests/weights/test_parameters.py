@@ -56,12 +56,15 @@ def test_a_peft_adapter_that_was_added_gets_a_warning(dtype):
         run(updater, batches(3))
 
 
-def test_a_half_embedding_that_was_resized_in_place_gets_a_warning_and_trains(kind):
-    updater = kind.build(nn.Sequential(nn.Embedding(3, 2)).bfloat16(), plain_sgd())
+def test_a_half_embedding_that_was_resized_in_place_trains_once_its_state_is_dropped(kind):
+    updater = kind.build(nn.Sequential(nn.Embedding(3, 2)).bfloat16(), lambda each: torch.optim.SGD(each, 1.0, 0.5))
     table = updater.model[0].weight
+    updater.apply(table.sum())
     table.data = torch.zeros(5, 2).to(table)  # As `resize_token_embeddings` in transformers does.
-    with warns_once(r"0\.weight"):
-        updater.apply(updater.model(torch.tensor([4]).to(kind.device)).sum())
+    with pytest.raises(RuntimeError, match=r"0\.weight was resized.*state\.pop"):
+        updater.apply(table.sum())
+    updater.optimizer.state.pop(table)
+    updater.apply(updater.model(torch.tensor([4]).to(kind.device)).sum())
     assert values(table) == [[0.0, 0.0]] * 4 + [[-1.0, -1.0]]
 
 

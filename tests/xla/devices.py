@@ -1,6 +1,5 @@
 """Programs for several of torch_xla's CPU devices. `test_devices.py` runs each in a process of its own."""
 
-import contextlib
 import copy
 import sys
 import tempfile
@@ -29,7 +28,7 @@ from helpers import (
     push,
     values,
 )
-from updaters import NonFiniteError, UpdaterWarning, UpdaterXla, UpdaterXlaWithScaler
+from updaters import NonFiniteError, UpdaterXla, UpdaterXlaWithScaler
 
 PLAIN, SCALED = Kind(UpdaterXla, "xla"), Kind(UpdaterXlaWithScaler, "xla")
 LOCK, RETURNED, BARRIER = threading.Lock(), threading.Event(), threading.Barrier(2, timeout=60)
@@ -123,13 +122,10 @@ def replica(rank):
     resumed = PLAIN.build(Weights([0.0, 0.0]), plain_sgd())
     assert (resumed.load(FOLDER.name), values(resumed.model.w[0])) == ({"rank": rank}, values(updater.model.w[0]))
 
-    # The threads share Python's warnings, so one of them records those of both.
-    with contextlib.nullcontext([]) if rank else pytest.warns(UpdaterWarning) as caught:
-        BARRIER.wait()
-        PLAIN.build(Weights([1.0], [2.0]), plain_sgd())
+    PLAIN.build(Weights([1.0], [2.0]), plain_sgd())
+    PLAIN.build(Weights([1.0], [2.0 + rank]), plain_sgd(), check_replicas=False)
+    with pytest.raises(RuntimeError, match=r"first is w\.1, on rank 1 against rank 0"):
         PLAIN.build(Weights([1.0], [2.0 + rank * 2**-22]), plain_sgd())
-        BARRIER.wait()
-    assert rank or ["first is w.1, on rank 1 against rank 0" in str(each.message) for each in caught] == [True, True]
 
     with pytest.raises(TypeError, match=r"XlaFullyShardedDataParallel.*SPMD"):
         PLAIN.build(XlaFullyShardedDataParallel(locked(joined.Branched)().to("xla")))

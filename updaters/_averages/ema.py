@@ -13,6 +13,7 @@ from .._base.optimizers import State
 from .._base.parts import Commit, Load, nothing
 from .._base.scalars import Flag
 from .._base.tensors import HALF, for_each, local
+from .._base.wrapping import is_replaced, own_method, unwrap_all, wrap
 from .._gradients.update import Update
 from .._step.plan import NO_AVERAGES
 from .._weights.batchnorm import STATISTICS
@@ -20,7 +21,7 @@ from .._weights.model import plain_names, swapped
 from .._weights.modules import check_module
 from .._weights.parameters import Parameters
 from .._weights.storage import WeightStorage
-from .ema_pairs import TIMM, Ema, Pairs, precise_weights
+from .ema_pairs import TIMM, Ema, Pairs, precise_weights, update_name
 from .follower import Follower, move_in_bulk, move_one
 
 UnlessSkipped = Callable[[Update, Callable[[], None], object], None]
@@ -33,6 +34,15 @@ class EmaFollower(Follower):
     def __init__(self, ema: Ema, parameters: Parameters, unless_skipped: UnlessSkipped) -> None:
         self._ema, self._parameters, self._unless_skipped = ema, parameters, unless_skipped
         self._pairs: Any = None
+        self._method = update_name(ema)
+
+    def start(self) -> None:
+        if self._ema is not None and hasattr(type(self._ema), self._method):
+            wrap(self._ema, self._method, self, _refuse_update)
+
+    def stop(self) -> None:
+        if self._ema is not None:
+            unwrap_all(self._ema, self)
 
     def __bool__(self) -> bool:
         return self._ema is not None
@@ -44,7 +54,7 @@ class EmaFollower(Follower):
         ema, self._count = self._ema, count
         if self._pairs is None or not self._pairs.still_hold(ema, self._parameters):
             self._pairs = Pairs(ema, self._parameters)
-        is_timms = (type(ema).__module__, type(ema).__name__) == (TIMM, "ModelEmaV3") and "update" not in vars(ema)
+        is_timms = (type(ema).__module__, type(ema).__name__) == (TIMM, "ModelEmaV3") and not is_replaced(ema, "update")
         self._known = is_timms and self._pairs.in_place
         self.tensors, self.rate = (self._pairs.averages, 1 - ema.get_decay(count)) if self._known else (NO_AVERAGES, 0)
 
@@ -80,12 +90,9 @@ class EmaFollower(Follower):
             precise = {id(x): by_id[id(x)].read() if id(x) in by_id else x for _, x in shown}  # Ties stay ties.
             precise = {key: x.float() if x.dtype in HALF else x for key, x in precise.items()}
             with swapped((place, precise[id(x)]) for place, x in shown):
-                if hasattr(ema, "update_parameters"):
-                    ema.update_parameters(model)
-                elif "step" in inspect.signature(ema.update).parameters:
-                    ema.update(model, step=self._count)
-                else:
-                    ema.update(model)  # timm's ModelEmaV2
+                update = own_method(ema, self._method)
+                counts = self._method == "update" and "step" in inspect.signature(update).parameters
+                update(model, **{"step": self._count} if counts else {})
 
     def state(self) -> State | None:
         if self._ema is None:
@@ -112,6 +119,13 @@ class EmaFollower(Follower):
             return load.inspect(f"{key} of the ema", value) if learned else value
 
         return check_module(ema, saved, read, load)
+
+
+def _refuse_update(_: EmaFollower, call: "partial[Any]") -> None:
+    raise RuntimeError(
+        f"An updater has this EMA as ema=, and moves it after each real update, so {call.func.__name__}() would move "
+        "it twice. Remove this call. To move the EMA yourself, set updater.ema = None."
+    )
 
 
 def _shapes(state: State) -> dict[str, object]:

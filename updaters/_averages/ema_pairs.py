@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._base.checks import brief
 from .._base.guards import holds, make_guard, same_objects
 from .._base.tensors import HALF, PLAIN, local
+from .._base.wrapping import is_replaced
 from .._ranks.fsdp import sharded_modules
 from .._weights.model import places
 from .._weights.parameters import Parameters
@@ -33,8 +34,16 @@ def check_ema(name: str, ema: Ema) -> None:
     _refuse_half(ema, (x for x in ema.parameters() if x.requires_grad or _library(ema) not in (TIMM, _TORCH)))
 
 
+def update_name(ema: Ema) -> str:
+    return "update_parameters" if hasattr(ema, "update_parameters") else "update"
+
+
 def _update_method(ema: Ema) -> Any:
-    return getattr(ema, "update_parameters", None) or getattr(ema, "update", None)
+    """That of its class, unless the user has replaced it."""
+    name = update_name(ema)
+    if isinstance(ema, nn.Module) and hasattr(type(ema), name) and not is_replaced(ema, name):
+        return getattr(type(ema), name).__get__(ema)
+    return getattr(ema, name, None)
 
 
 def _library(ema: Ema) -> str | None:

@@ -40,6 +40,16 @@ def reachable(root: Any) -> Iterator[Any]:
             stack.append((vars(item), True))
 
 
+def optimizers_in(root: Any) -> list[Any]:
+    """The optimizers under `root`, and those that they wrap."""
+    return [each for each in reachable(root) if hasattr(each, "param_groups")]
+
+
+def with_hook_tables(root: Any) -> list[Optimizer]:
+    """Those of them that run step hooks. A wrapper may have no tables, or show those of the optimizer inside it."""
+    return [x for x in reachable(root) if isinstance(x, Optimizer) and "_optimizer_step_pre_hooks" in vars(x)]
+
+
 class Snapshot:
     """A record of all that is reachable from `root`. With `values=False`, tensors are not copied."""
 

@@ -37,10 +37,15 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
-def shard_of(whole: Tensor, like: "DTensor") -> Tensor:
-    """The part of `whole` that this rank has of `like`, as a view."""
+def whole(tensor: T) -> T:
+    """All of a DTensor, on its mesh's device. Under FSDP2's CPU offload, the shards are not there."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[return-value, attr-defined]
+
+
+def shard_of(tensor: Tensor, like: "DTensor") -> Tensor:
+    """The part of a whole tensor that this rank has of `like`, as a view."""
     (chunk,) = like.__create_chunk_list__()
-    return box(whole, chunk.offsets, chunk.sizes)
+    return box(tensor, chunk.offsets, chunk.sizes)
 
 
 def box(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,8 +11,8 @@ from torch.optim import Optimizer
 from .._base.optimizers import State, is_ours, optimizer_params
 from .._base.saved import SavedTensor, leaves
 from .._weights.batchnorm import STATISTICS
-from .._weights.masters.methods import MASTERS_KEY
 from .._weights.parameters import Parameters
+from .._weights.saved import MASTERS_KEY
 from .optimizers import by_name
 
 _SAME_IN_ALL = ("num_updates", "nonfinite_streak", "schedulers", "transforms")
@@ -53,7 +54,7 @@ def read_state(states: list[State], own: State | None, parameters: Parameters) -
         if state.get("state") and all(map(is_ours, hooks)):
             _check_order(_given_names(state.get("param_groups", [])), _given_names(optimizer.param_groups))
     if own is not None:
-        tree |= _read_own(states, own, [storage.name for storage in parameters.storages], names)
+        tree |= _read_own(states, own, list(dict.fromkeys(chain(*names))), names)
     return tree | {"optimizers": [by_name(*pair) for pair in zip(states, names, strict=True)]}
 
 
@@ -69,7 +70,8 @@ def _read_own(states: list[State], own: State, names: list[str], by_optimizer: l
     _drop_placeholders(states, own)
     _check_contents(records.get("contents", ""), states, own)
     if own.get("masters") or own["window"] or own.get("averages") or any(state.get("state") for state in states):
-        _check_order(orders["names"], names)
+        inside = [name for name in orders["names"] if not name.startswith("optimizer parameter ")]
+        _check_order(inside, [name for name in names if not name.startswith("outside_model.")])
     memory = {
         by_optimizer[int(at)][int(index)]: x for key, x in orders["memory"].items() for at, index in [key.split("/")]
     }

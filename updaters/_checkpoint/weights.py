@@ -104,7 +104,7 @@ class Storages:
         for storage, (_, shape, _) in parameters.matched(saved or {}, load).items():
             if tuple(shape) != (now := tuple(storage.param.shape)):
                 raise ValueError(f"{storage.name} has shape {now}, and was saved with {tuple(shape)}")
-        load.undo.callback(parameters.restore, parameters.storages, parameters.masters.storages)
+        load.undo.callback(parameters.restore, parameters.storages, parameters.masters.all())
         load.undo.callback(Snapshot([parameters.optimizers, parameters.placement.owners], values=False).restore)
         parameters.rebuild({id(x.param) for x in parameters.storages if SavedWeight(x.param, load).was_trained})
         parameters.name_storages()

@@ -54,7 +54,7 @@ class XlaDevice(Device):
             cut_xla_graph()
             checksums = replicas.gather()
             cut_xla_graph()
-            replicas.warn(*checksums)
+            replicas.compare(*checksums)
 
     def adopt(self, scaler: LossScaler) -> None:
         scaler.keep_on(self._device)

@@ -78,7 +78,7 @@ class XlaReducer(Reducer):
     def before_update(self) -> None:
         self.ranks.match_users_layout()
 
-    def owes_average(self) -> bool:
+    def owes_average(self, parameters: Parameters) -> bool:
         return self.ranks.many
 
     def average(self, parameters: Parameters, widened: bool) -> None:

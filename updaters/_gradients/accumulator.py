@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from operator import ne
 from typing import Any
 
 import torch
@@ -14,15 +13,15 @@ from .._base.parts import ByName, Commit, Load
 from .._base.saved import check_like, read_all
 from .._base.scalars import Scalar, as_tensor, at_least, is_one, nonfinite, over, where
 from .._base.tensors import copy_for, is_dtensor
-from .._base.warnings import Warner
 from .._devices.traits import traits
 from .._ranks.reducer import Reducer
 from .._rules import rule_of
 from .._weights.parameters import Parameters
 from .backend import Backend
-from .backward_hooks import BackwardHookCheck
+from .first_pass import FirstPass
+from .ownership import StrayGradients, WindowGradients, refuse_unfinished
 from .scaled import ScaledGradients
-from .sums import gradient_versions, own_gradients, separate_gradients, widen_gradients, widening_on_arrival
+from .sums import Versions, gradient_versions, own_gradients, separate_gradients, widen_gradients, widening_on_arrival
 from .update import Update
 from .window import Window
 
@@ -33,22 +32,19 @@ _BACKWARD_OPTIONS = ("gradient", "retain_graph", "create_graph", "inputs")
 class Accumulator:
     """Builds up the gradients of a window, on every rank alike. It keeps the reducer ready for the next micro-batch."""
 
-    def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device, warner: Warner) -> None:
-        self.parameters, self.reducer, self._warner = parameters, reducer, warner
+    def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device) -> None:
+        self.parameters, self.reducer = parameters, reducer
         self.window = Window(device)
-        self.hook_check = BackwardHookCheck(parameters, warner)
+        self.first_pass = FirstPass(parameters)
+        self._gradients, self._strays = WindowGradients(parameters, reducer.moves_gradients), StrayGradients()
         self.call = -1
         """The number of the current call, for the report."""
         self.in_graph = False
         """Whether the window's gradients are differentiable."""
         self._device, self._steps, self._has_loss = device, 1, True
-        self._grad_count = 0  # How many parameters had a gradient after the window's last backward pass.
-        self._step_markers: tuple[object, object] | None = None
+        self._versions: Versions = []  # Those of the gradients, before this call.
         self._failed = False
         self._widened = False  # Whether the window's half gradients have moved to float32 sums.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_step_markers": None}  # A copy's tensors have other versions.
 
     def set_steps(self, steps: int) -> None:
         """Take the number of micro-batches in a window."""
@@ -83,13 +79,15 @@ class Accumulator:
                 "Pass it in every call of a window, or in none."
             )
 
+    def check_gradients(self) -> None:
+        """Refuse what the user's loop has done to `.grad` since the last micro-batch."""
+        self._versions = self._gradients.check(is_open=self.window.count > 0)
+
+    def check_loss(self, loss: Tensor) -> None:
+        if (strays := self.first_pass.check_loss(loss)) is not None:
+            self._strays.params = strays
+
     def open(self, reduction: str | None, scale: Scalar, weighted: bool) -> None:
-        if weighted and self.reducer.ranks.has_unseen_ranks():
-            self._warner.once(
-                "unwrapped",
-                "weight is summed on this rank alone, because the model given to the updater is not wrapped. "
-                "If the ranks train one model, pass the DDP or FSDP2 model, or process_group.",
-            )
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
         # divide at the end instead, since the quotient would be rounded to half precision.
         mean = reduction == "mean" if reduction else weighted or self._steps > 1
@@ -110,13 +108,15 @@ class Accumulator:
         self._widened = widens
         on_arrival = widens and self._reads_half_grads(backend) and self._owns_gradients()
         factor = window.relative_weight(weight)
-        before = gradient_versions(self.parameters.grad_owners)
-        self._warn_if_gradients_came_or_went(len(before))
+        before = gradient_versions(self.parameters.grad_owners) if window.weighted else self._versions
+        strays = gradient_versions(self._strays.params)
+        alone = window.weighted and self.reducer.ranks.has_unseen_ranks()
         try:
             with (
                 phase("backward"),
                 self.reducer.backward_pass(),
-                _NOTHING if self.hook_check.done else self.hook_check.around_backward(),
+                _NOTHING if self.first_pass.done else self.first_pass.around_backward(),
+                self.first_pass.around_weighted_backward() if alone else _NOTHING,
                 widening_on_arrival(halves, backend.bucket) if on_arrival else _NOTHING,
             ):
                 window.backward(loss, factor, options)
@@ -131,24 +131,21 @@ class Accumulator:
             with phase("masters"):
                 widen_gradients(halves, backend.bucket)
         self._count(loss, factor)
-        self._step_markers, self._grad_count = None, 0
+        if self._strays.params and (window.mean or not is_one(window.scale)):
+            self._strays.note_backward(strays)
         if not ends:
             owners, grads = separate_gradients(self.parameters.storages)
-            self._grad_count, old = len(grads), {identity for identity, _ in before}
+            old = {identity for identity, _ in before}
             new = [x for x, grad in zip(owners, grads, strict=True) if id(grad) not in old and x.grad_owner is x.param]
             del grads
             own_gradients(new, backend)
-            self._step_markers = self._read_step_markers()
+            self._gradients.leave()
             self._prepare_reducer()
 
     def adopt(self, loss: Tensor | None) -> None:
         """Make a window of the gradients that someone else's backward passes have left."""
-        if self.reducer.ranks.has_unseen_ranks():
-            self._warner.once(
-                "ranks disagree",
-                "This job has several ranks, but the model is not wrapped and there is no pipeline_group, so each rank "
-                "clips and skips on its own. Pass the DDP or FSDP2 model, process_group, or pipeline_group.",
-            )
+        for optimizer in self.parameters.optimizers:
+            refuse_unfinished(optimizer)
         self.call += 1
         self.parameters.refresh()
         self.open("sum", 1.0, weighted=False)
@@ -157,10 +154,11 @@ class Accumulator:
 
     def reduce(self, backend: Backend) -> None:
         """Average over the ranks what no wrapper has averaged in the backward pass."""
+        self._gradients.release()
         self.reducer.before_update()
-        owes_average = self.reducer.owes_average()
+        owes_average = self.reducer.owes_average(self.parameters)
         widens = owes_average and (self._widened or not self.reducer.averages_half)
-        if widens or self._grad_count:  # The user may have run a backward pass since the window's last.
+        if widens:
             widen_gradients(self.parameters.halves, backend.bucket)
         if owes_average:
             with phase("reduce"):
@@ -178,6 +176,8 @@ class Accumulator:
             loss, divisor, empty = window.close(weights, losses, pool_loss)
             parts = losses, weights if window.mean else 1.0, self._has_loss
             norm, losses = ranks.join_stages(over(norm, divisor), order, losses)
+            if self._strays.params and is_one(divisor) and is_one(window.scale) and not window.weighted:
+                self._strays.note_final()
             if self.in_graph:
                 grads.multiply_in_graph(1 / divisor)
             else:
@@ -194,7 +194,8 @@ class Accumulator:
         """Drop the gradients and the window. A load brings a `window` of its own."""
         self.parameters.drop_gradients()
         self.reducer.reset(self._failed)
-        self.window.count, self._grad_count, self._step_markers, self._failed = 0, 0, None, False
+        self._gradients.release()
+        self.window.count, self._failed = 0, False
         self.window = window or self.window
         self._prepare_reducer()
 
@@ -231,6 +232,8 @@ class Accumulator:
             self.reset(window)
             for storage, grad in grads.items():
                 storage.grad = copy_for(grad.read(storage.param), storage.stepped, storage.gradient_dtype)
+            if window.count:
+                self._gradients.leave()
 
         return commit
 
@@ -254,7 +257,7 @@ class Accumulator:
         """Choose the unit of the sample weights. Ranks must `agree` on it before they mix their gradients."""
         window = self.window
         # A change of unit that the host cannot see would cost a pass over the gradients for each micro-batch.
-        keeps_unit = isinstance(weight, Tensor) and not self.parameters.expects_float16
+        keeps_unit = isinstance(weight, Tensor) and not self.first_pass.expects_float16
         peak = where(window.peak > 0, window.peak, weight) if keeps_unit else at_least(weight, window.peak)
         factor = window.raise_peak(self.reducer.ranks.largest(peak) if agree else peak)
         if window.count and not is_one(factor) and (agree or not keeps_unit):
@@ -272,35 +275,3 @@ class Accumulator:
                 bad = where(nonfinite(norms[: len(storages)]), positions.to(norms.device, non_blocking=True), -1)
                 last = at_least(bad.max().to(grads.backend.device), last)  # type: ignore[union-attr]
         return last
-
-    def _read_step_markers(self) -> tuple[object, object]:
-        """Two values that both change when an optimizer with state steps."""
-        param = next((storage.param for storage in self.parameters.storages if storage.grad is not None), None)
-        states = [getattr(each, "state", {}).get(param, {}) for each in self.parameters.optimizers]
-        tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
-        return getattr(param, "_version", None), [each._version for each in tensors if isinstance(each, Tensor)]
-
-    def _stepped_meanwhile(self) -> bool:
-        return self._step_markers is not None and all(map(ne, self._step_markers, self._read_step_markers()))
-
-    def _warn_if_gradients_came_or_went(self, found: int) -> None:
-        if found and not self.window.count:
-            self._warner.once(
-                "foreign",
-                "The parameters already have gradients from elsewhere, which will be part of this update, and be "
-                "divided with it. Remove any loss.backward() before apply(). If another loss runs through this model, "
-                "as in a GAN, give its apply() or backward() inputs= with that loss's own parameters, or call "
-                "reset() first.",
-            )
-        elif found >= self._grad_count and self._stepped_meanwhile():
-            self._warner.once(
-                "stepped",
-                "The optimizer has stepped inside an open window, on gradients that are not yet unscaled, averaged or "
-                "clipped. Remove optimizer.step() from the loop: apply() steps it.",
-            )
-        elif found < self._grad_count:
-            self._warner.once(
-                "dropped",
-                "The gradients of this window's earlier micro-batches are gone. Remove zero_grad() from the loop: "
-                "the updater clears them after each update.",
-            )

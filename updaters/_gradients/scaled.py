@@ -57,7 +57,8 @@ class ScaledGradients:
         self.groups = defaultdict(lambda: Group([], [], [], []))
         for storage, grad in zip(self.storages, grads, strict=True):
             plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_conj()
-            values, shards = (grad, 1) if plain else (_dense_values(storage, grad), shard_count(storage.param))
+            values = grad if plain else _dense_values(storage, grad)
+            shards = storage.parts if plain else storage.parts * shard_count(storage.param)
             if values.numel():  # A shard or a sparse gradient can be empty.
                 group = self.groups[values.device, values.dtype, shards]
                 group.storages.append(storage)

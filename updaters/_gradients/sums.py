@@ -18,6 +18,9 @@ from .backend import Backend
 # On the CPU, adding half to float32 first makes a float32 copy. Pieces of this length keep that copy small.
 _PIECE = 2**17
 
+Versions = list[tuple[int, int]]
+"""The `id` and the version of each gradient."""
+
 
 class Widener:
     """Moves half gradients into their float32 sums, about `bucket` elements at a time.
@@ -97,7 +100,7 @@ def _add_irregular(total: Tensor | None, grad: Tensor) -> Tensor:
     return wide + total if total.is_sparse or is_dtensor(total) else total.add_(wide)  # Sparse has to come second.
 
 
-def gradient_versions(owners: Sequence[HasGrad]) -> list[tuple[int, int]]:
+def gradient_versions(owners: Sequence[HasGrad]) -> Versions:
     """A list that changes whenever a gradient of these does."""
     return [(id(grad), grad._version) for owner in owners if (grad := owner.grad) is not None]
 

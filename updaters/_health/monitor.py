@@ -148,7 +148,7 @@ class Monitor:
         if scaler.backoff_on_bad_loss and (causes[-1] == "loss" or causes.count("loss") > causes.count("gradient")):
             advice = (
                 "Losses that were not finite drove it there, and no scale helps with those. Find their batches with "
-                "print(updater.report()), or pass scaler_kwargs={'backoff_on_bad_loss': False}."
+                "print(updater.report()), and leave backoff_on_bad_loss False."
             )
         else:
             advice = (

@@ -10,7 +10,6 @@ from torch import Tensor
 from .._base.checks import some_of
 from .._base.scalars import as_tensor
 from .._base.tensors import PLAIN, local
-from .._base.warnings import Warner
 from .._devices.traits import off_graph, traits
 from .._ranks.buckets import buckets
 from .._ranks.reducer import Reducer
@@ -23,12 +22,13 @@ _WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 class ReplicaCheck:
     """Compares a checksum of each replicated weight."""
 
-    def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device, warner: Warner) -> None:
-        self._parameters, self.reducer, self._device, self._warner = parameters, reducer, device, warner
+    def __init__(self, parameters: Parameters, reducer: Reducer, device: torch.device) -> None:
+        self._parameters, self.reducer, self._device = parameters, reducer, device
+        self.failed = False
         self.has_replicas = reducer.group is not None and dist.get_world_size(reducer.group) > 1
 
     def gather(self) -> tuple[list[str], Tensor]:
-        """The arguments for `warn`. It is one collective. The host waits only on a device that records a graph."""
+        """The arguments for `compare`. It is one collective. The host waits only on a device that records a graph."""
         names, weights = self._replicated_weights()
         device, sums = torch.device("cpu") if traits(self._device).records_graph else self._device, dict[int, Tensor]()
         for alike in buckets(weights, attrgetter("device", "dtype", "shape"), _BUCKET_BYTES):
@@ -40,21 +40,21 @@ class ReplicaCheck:
         row = torch.stack([*(zero + rank for rank in ranks), *(sums.get(id(each), zero) for each in weights)])
         return names, self.reducer.ranks.gather(row.view(torch.int32).to(self._device))
 
-    def warn(self, names: list[str], rows: Tensor) -> None:
+    def compare(self, names: list[str], rows: Tensor) -> None:
         table, found = rows.cpu().view(torch.int64), []
         ranks = torch.where(table[:, 0] < 0, torch.arange(len(table), device="cpu"), table[:, 0])
         for first in table[:, 1].unique():
             sums, replicas = table[table[:, 1] == first, 2:], ranks[table[:, 1] == first].tolist()
             if columns := (sums != sums[0]).any(0).nonzero().flatten().tolist():
                 found.append((columns[0], *_outliers(replicas, sums[:, columns[0]].tolist())))
+        self.failed = bool(found)
         if found:
             column, outliers, others = min(found)
-            self._warner.once(
-                "replicas",
+            raise RuntimeError(
                 f"The weights differ between ranks that should hold the same ones. The first is {names[column]}, on "
                 f"rank{'s' * (len(outliers) > 1)} {some_of(list(map(str, outliers)), 8)} against {others}. Look for a "
                 "load or an edit that only some ranks made, an optimizer that draws random numbers, or faulty "
-                "hardware. Then load a checkpoint on all ranks.",
+                "hardware. Then load a checkpoint on all ranks. If they are meant to differ, pass check_replicas=False."
             )
 
     def _replicated_weights(self) -> tuple[list[str], list[Tensor]]:

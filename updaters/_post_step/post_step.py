@@ -19,7 +19,7 @@ from .._base.signals import hold_signals
 from .._health.monitor import Evidence, Monitor
 from ..scaler import LossScaler
 from .deferred import DeferredCalls
-from .schedulers import Schedulers, step_schedulers, step_tentatively, timm_schedulers
+from .schedulers import Positions, Schedulers, step_schedulers, step_tentatively, timm_schedulers
 
 
 @dataclass(slots=True)
@@ -44,6 +44,8 @@ class PostStep:
         self.num_updates = 0
         """The real updates before the pending one."""
         self.pending: Pending | None = None
+        self.positions = Positions(None)
+        """Those of the schedulers, as the last update left them."""
         self._hooks: list[weakref.finalize] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +65,8 @@ class PostStep:
         elif skip is False:
             pending.waiting = None
             step_schedulers(schedulers, self.num_updates + 1)
+        if schedulers is not None:
+            self.positions = Positions(schedulers)
         if pending.undo and not self._hooks:
             self._settle_before_state_dict()
 
@@ -82,8 +86,9 @@ class PostStep:
             else:
                 self.num_updates += 1
             self.monitor.record(outcome, pending.evidence, pending.scaler, pending.max_skips)
-            if not outcome.skipped:
+            if not outcome.skipped and pending.waiting is not None:
                 step_schedulers(pending.waiting, self.num_updates)
+                self.positions = Positions(pending.waiting)
 
     def true_count(self) -> int:
         """A deferred call belongs to an earlier update than the pending one, so it does not wait for that."""
@@ -104,7 +109,7 @@ class PostStep:
 
     def check(self, saved: int | None, load: Load) -> Commit:
         check_count("num_updates", count := saved or 0, least=0)
-        return partial(setattr, self, "num_updates", count)
+        return lambda: vars(self).update(num_updates=count, positions=Positions(None))
 
     def _settle_before_state_dict(self) -> None:
         for optimizer in self._optimizers:

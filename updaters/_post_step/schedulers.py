@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._base.checks import as_tuple, brief
 from .._base.optimizers import State
-from .._base.warnings import warn
+from .._base.snapshot import optimizers_in
 
 Schedulers = Any
 """One scheduler, a sequence of them, or None. torch's and timm's have no common base."""
@@ -34,21 +34,41 @@ def check_scheduler(name: str, value: object) -> None:
             )
 
 
-def warn_if_idle(schedulers: Schedulers, optimizers: Sequence[Optimizer]) -> None:
-    """Warn of a scheduler whose steps would change no rate of these optimizers."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+def check_not_idle(schedulers: Schedulers, optimizers: Sequence[Optimizer]) -> None:
+    """Refuse a scheduler whose steps would change no rate of these optimizers."""
+    groups = (
+        [group for optimizer in optimizers_in(optimizers) for group in optimizer.param_groups] if schedulers else []
+    )
     for scheduler in as_tuple(schedulers):
         own = getattr(getattr(scheduler, "optimizer", None), "param_groups", groups)
         if set(map(id, own)).isdisjoint(map(id, groups)):
-            problem = "was built on another optimizer. Build it on the updater's."
-        elif getattr(scheduler, "t_in_epochs", False):
-            problem = (
-                "counts epochs, so updates do not move it. Build it with t_in_epochs=False (create_scheduler_v2: "
-                "step_on_epochs=False), or leave it out and call its step(epoch) yourself."
+            raise ValueError(
+                f"scheduler={type(scheduler).__name__} was built on another optimizer. Build it on the updater's."
             )
-        else:
-            continue
-        warn(f"scheduler={type(scheduler).__name__} {problem}")
+        if getattr(scheduler, "t_in_epochs", False):
+            raise ValueError(
+                f"scheduler={type(scheduler).__name__} counts epochs, so updates would not move it. Build it with "
+                "t_in_epochs=False (create_scheduler_v2: step_on_epochs=False), or leave it out and call its "
+                "step(epoch) yourself."
+            )
+
+
+class Positions:
+    """Where torch's schedulers stand. timm's are told the count, so one more call does not move them on."""
+
+    def __init__(self, schedulers: Schedulers) -> None:
+        counting = [each for each in _nested(schedulers) if hasattr(each, "_last_lr") and hasattr(each, "base_lrs")]
+        self._before = [(each, each.last_epoch, each._last_lr, each.base_lrs) for each in counting]
+
+    def check_not_stepped(self) -> None:
+        """A step makes a new list of the last rates. A load brings a new list of the base rates too."""
+        for scheduler, count, rates, base_rates in self._before:
+            if scheduler.last_epoch > count and scheduler._last_lr is not rates and scheduler.base_lrs is base_rates:
+                self._before = []
+                raise RuntimeError(
+                    f"The loop has stepped the {type(scheduler).__name__} that the updater steps after each real "
+                    "update, so its schedule would run too fast. Remove scheduler.step(), or leave scheduler= out."
+                )
 
 
 def _needs_argument(scheduler: Any) -> bool:

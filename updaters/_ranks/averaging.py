@@ -6,6 +6,7 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
+from .._weights.model import sparse_weights
 from .._weights.parameters import Parameters
 from .._weights.storage import WeightStorage, gradients
 
@@ -24,7 +25,7 @@ def average_gradients(
     if not storages:
         return
     absent = [grad is None for grad in gradients(storages)]
-    sparse = set(parameters.among(sparse_weights(parameters.model))) if any(absent) else ()
+    sparse = _stay_sparse([x for x in storages if x in parameters.sparse], average) if parameters.sparse else ()
     for storage in compress(storages, absent):
         dtype = storage.gradient_dtype if widened else getattr(storage.param, "grad_dtype", None)
         zeros = torch.zeros_like(storage.param, dtype=dtype)
@@ -45,6 +46,17 @@ def average_gradients(
                 storage.grad = None
 
 
+def _stay_sparse(storages: list[WeightStorage], average: Callable[[list[Tensor]], None]) -> set[WeightStorage]:
+    """A tied embedding's gradient is dense where the other layer was used. If any rank's is, all make theirs dense."""
+    if not storages:
+        return set()
+    dense = [x.grad is not None and not x.grad.is_sparse for x in storages]
+    average([fractions := torch.tensor(dense, dtype=torch.float32, device=storages[0].param.device)])
+    for storage in compress(storages, anywhere := fractions.tolist()):
+        storage.grad = None if storage.grad is None else storage.grad.to_dense()
+    return set(storages).difference(compress(storages, anywhere))
+
+
 def refuse_sparse_over_nccl(group: "torch.distributed.ProcessGroup", model: nn.Module, reduced: set[int]) -> None:
     """`reduced` has the `id` of each weight whose gradient is averaged."""
     sparse = [weight for weight in sparse_weights(model) if weight.requires_grad and id(weight) in reduced]
@@ -52,7 +64,3 @@ def refuse_sparse_over_nccl(group: "torch.distributed.ProcessGroup", model: nn.M
     on_gpu = any(f"{x.device.type}:nccl" in torch.distributed.get_backend_config(group) for x in sparse)
     if on_gpu or (sparse and torch.distributed.get_backend(group) == "nccl"):
         raise RuntimeError("NCCL cannot all-reduce sparse gradients. Build the embeddings with sparse=False.")
-
-
-def sparse_weights(model: nn.Module) -> list[Tensor]:
-    return [each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]

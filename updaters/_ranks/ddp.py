@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +15,7 @@ from .._base.tensors import is_dtensor
 from .._weights.parameters import Parameters
 from .averaging import average_gradients, refuse_sparse_over_nccl
 from .buckets import all_reduce_mean
+from .outside import Outside
 from .ranks import Ranks, mesh_groups
 from .reducer import Reducer
 
@@ -75,6 +76,10 @@ class DdpReducer(Reducer):
         ]
         delayed = [weight for wrapper in wrappers for weight in wrapper._delay_all_reduce_params]
         self._covered = set(map(id, [*self._weights, *delayed]))
+        ignored = [id(weight) for weight in weights if id(weight) not in self._covered and not is_dtensor(weight)]
+        own = dict.fromkeys(ignored, torch.distributed.get_world_size(self.group))
+        self._outside = Outside([*self._weights, *delayed], own, self.ranks, device)
+        self.moves_gradients = any(wrapper.gradient_as_bucket_view for wrapper in wrappers)
         for wrapper in wrappers:
             refuse_sparse_over_nccl(self.group, wrapper, set(map(id, self._weights)))
         reduced = {id(weight) for wrapper in wrappers for weight in _in_buckets(wrapper)}
@@ -84,11 +89,11 @@ class DdpReducer(Reducer):
         self._muted = 0
         self._in_flight = False  # Whether a failed backward pass may have left all-reduces running.
 
-    def covers(self, weight: Tensor) -> bool:
-        return id(weight) in self._covered or is_dtensor(weight)
-
     def is_replicated(self, weight: Tensor) -> bool:
-        return id(weight) in self._covered
+        return id(weight) in self._covered or (weight.requires_grad and weight in self._outside)
+
+    def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
+        self._outside.start(parameters)
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         configs = (wrapper._join_config for wrapper in self._wrappers)
@@ -157,15 +162,16 @@ class DdpReducer(Reducer):
             vars(wrapper).pop(_ARMED, None)
             wrapper.require_backward_grad_sync = True
 
-    def owes_average(self) -> bool:
-        return self.ranks.many and bool(self._unreduced())
+    def owes_average(self, parameters: Parameters) -> bool:
+        return self.ranks.many and bool(self._unreduced() or self._outside.trained(parameters))
 
     def average(self, parameters: Parameters, widened: bool) -> None:
-        storages = parameters.among(self._unreduced())
-        mean = partial(all_reduce_mean, group=self.group, device=self._device)
-        average_gradients(parameters, storages, mean, self.ranks.to_host)
-        for wrapper in self._wrappers:
-            wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
+        self._outside.average(parameters)
+        if unreduced := self._unreduced():
+            mean = partial(all_reduce_mean, group=self.group, device=self._device)
+            average_gradients(parameters, parameters.among(unreduced), mean, self.ranks.to_host)
+            for wrapper in self._wrappers:
+                wrapper.require_forward_param_sync = True  # Broadcast the buffers, as after DDP's own reduction.
 
     def reset(self, failed: bool) -> None:
         self._in_flight |= failed and self.ranks.many and self.will_reduce()

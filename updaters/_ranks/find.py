@@ -1,5 +1,7 @@
 """Telling from a model which ranks train it."""
 
+import gc
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -52,4 +54,13 @@ def find_reducer(
     if wrappers or replicated:
         return DdpReducer([*wrappers, *map(wrapper_of, replicated)], device)
     ranks = Ranks(mesh_groups(weights, []), device)
-    return FsdpReducer(ranks, sharded) if sharded else Reducer(ranks)
+    return FsdpReducer(ranks, sharded, device) if sharded else Reducer(ranks)
+
+
+def is_pipeline_stage(model: nn.Module) -> bool:
+    """A stage leaves no mark on its module, so this looks through all objects."""
+    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is None:
+        return False
+    inside = set(map(id, model.modules()))
+    stages = (each for each in gc.get_objects() if issubclass(type(each), module._PipelineStageBase))
+    return any(id(stage.submod) in inside and stage.group_size > 1 for stage in stages)

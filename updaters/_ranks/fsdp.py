@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.tensors import is_dtensor
+from .._weights.parameters import Parameters
+from .outside import Outside
 from .ranks import Ranks
 from .reducer import Reducer
 
@@ -29,21 +31,35 @@ class FsdpReducer(Reducer):
 
     gathers = True
 
-    def __init__(self, ranks: Ranks, modules: list[Any]) -> None:
+    def __init__(self, ranks: Ranks, modules: list[Any], device: torch.device) -> None:
         super().__init__(ranks)
         self._modules = modules
         weights = (weight for module in modules for weight in module.parameters())
         self.group = next(filter(None, map(_replica_group, weights)), None)
+        self.reshard()
+        ignored = [id(weight) for module in modules for weight in module.parameters() if not is_dtensor(weight)]
+        self._outside = Outside((), dict.fromkeys(ignored, ranks.count), ranks, device)
 
     def is_replicated(self, weight: Tensor) -> bool:
         return self.group is not None and _replica_group(weight) is self.group
 
-    def covers(self, weight: Tensor) -> bool:
-        return is_dtensor(weight)
+    def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
+        self._outside.start(parameters)
+
+    def owes_average(self, parameters: Parameters) -> bool:
+        return bool(self._outside.trained(parameters))
+
+    def average(self, parameters: Parameters, widened: bool) -> None:
+        self._outside.average(parameters)
 
     def check_backward(self, weighted: bool, ends: bool) -> None:
         if weighted and not self._reduces():
             raise ValueError(f"{_HELD}, where weight cannot be applied to them. Leave both True.")
+        if weighted and not all(map(self._takes_the_mean, self._parameter_groups())):
+            raise ValueError(
+                "weight needs the ranks' mean of the gradients, and set_gradient_divide_factor() makes FSDP2 divide "
+                "by another number. Remove that call: weight gives the mean over all ranks' tokens."
+            )
         if ends and not self._reduces():
             raise RuntimeError(f"{_HELD}, and this call would update without them. Set both True for it.")
 
@@ -100,6 +116,10 @@ class FsdpReducer(Reducer):
                 root._reset_iter_state()
             else:  # On torch 2.9. With the gradients gone, this ends the pass without a collective.
                 root._root_post_backward_final_callback()
+
+    def _takes_the_mean(self, group: Any) -> bool:
+        """Under expert parallelism, a group that spans a part of the ranks divides by the number of all."""
+        return group.gradient_divide_factor in (None, self.ranks.count, group.mesh_info.mesh.size())
 
     def _reduces(self) -> bool:
         """Whether a backward pass ends with the gradients in `.grad`."""

@@ -51,11 +51,11 @@ class GroupReducer(Reducer):
     def will_reduce(self) -> bool:
         return False
 
-    def owes_average(self) -> bool:
+    def owes_average(self, parameters: Parameters) -> bool:
         return self.ranks.many
 
     def average(self, parameters: Parameters, widened: bool) -> None:
-        parameters.drop_frozen_gradients()
+        parameters.refuse_frozen_gradients()
         mean = partial(all_reduce_mean, group=self.group, device=self._device)
         average_gradients(parameters, parameters.trained, mean, self.ranks.to_host, widened)
 

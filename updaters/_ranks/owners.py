@@ -75,12 +75,11 @@ class Owners(Placement):
         """No optimizer steps a tensor that has no gradient."""
         for storage in parameters.remote:
             storage.grad = None
-        parameters.drop_frozen_gradients()
+        parameters.refuse_frozen_gradients()
         if not self._forced and any(any(step_hooks(each)) for each in self._optimizers):
-            parameters.warner.once(
-                "sharded hooks",
-                "With shard_state, an optimizer's step hooks see the gradients and the new weights of this rank's "
-                "tensors alone. Use a transform or edit_weights, or pass shard_state='force' if that is all they need.",
+            raise RuntimeError(
+                "With shard_state, an optimizer's step hooks would see the gradients and the new weights of this "
+                "rank's tensors alone. Use a transform or edit_weights, or if that is enough, shard_state='force'."
             )
 
     def send_weights(self, storages: Sequence[WeightStorage]) -> None:

@@ -26,9 +26,9 @@ class Ranks:
     """
 
     def __init__(self, groups: Sequence["dist.ProcessGroup"], device: torch.device) -> None:
-        self._groups = [group for group in groups if dist.get_world_size(group) > 1]
+        self.groups = [group for group in groups if dist.get_world_size(group) > 1]
         self._device = device
-        self.count = math.prod(map(dist.get_world_size, self._groups))
+        self.count = math.prod(map(dist.get_world_size, self.groups))
         self.stages: Ranks | None = None
         """This rank and its peers in the other stages of a pipeline."""
 
@@ -39,7 +39,7 @@ class Ranks:
     def gather(self, row: Tensor) -> Tensor:
         """Every rank's row, stacked."""
         rows = row.unsqueeze(0)
-        for group in self._groups:
+        for group in self.groups:
             mine, rows = rows, rows.new_empty(dist.get_world_size(group) * len(rows), *row.shape)
             # Into a list, NCCL would make a copy for each rank. The second name is that of older versions of torch.
             (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(rows, mine, group=group)
@@ -83,7 +83,7 @@ class Ranks:
 
     def is_first(self) -> bool:
         """Among these ranks, or if the model shows no sign of any, in the whole job."""
-        return dist.get_rank() == 0 if self.has_unseen_ranks() else not any(map(dist.get_rank, self._groups))
+        return dist.get_rank() == 0 if self.has_unseen_ranks() else not any(map(dist.get_rank, self.groups))
 
     def has_unseen_ranks(self) -> bool:
         """Whether this job has other ranks, of which the model shows no sign."""

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base.optimizers import is_second_order, optimizer_params
-from .._base.warnings import Warner
+from .._base.optimizers import is_second_order
 from .._weights.parameters import Parameters
 from .ranks import Ranks
 
@@ -20,13 +19,15 @@ class Reducer:
     """Whether the model may show gathered copies in the place of its weights, until `reshard`."""
     averages_half = False
     """Whether `average` takes the half gradients of a single micro-batch as they are."""
+    moves_gradients = False
+    """Whether the wrapper may put copies in the place of an open window's gradients."""
     group: "torch.distributed.ProcessGroup | None" = None
     """The ranks that have copies of this rank's weights."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
-    def check_optimizers(self, optimizers: Sequence[Optimizer], warner: Warner) -> None:
+    def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         if not self.ranks.many:
             return
         if optimizer := next(filter(is_second_order, optimizers), None):
@@ -34,21 +35,10 @@ class Reducer:
                 f"optimizer={type(optimizer).__name__} measures curvature on each rank's own batch, so the "
                 "ranks would drift apart. Use one process, or a first-order optimizer."
             )
-        if any(weight.requires_grad and not self.covers(weight) for weight in optimizer_params(optimizers)):
-            warner.once(
-                "ranks disagree",
-                "The optimizer trains parameters that are outside DistributedDataParallel or FSDP2, or that these were "
-                "told to ignore. Nothing averages their gradients, so the ranks may disagree on them, and the norm "
-                "counts them as if every rank had the same. Let the wrapper have them, or make them DTensors.",
-            )
-
-    def covers(self, weight: Tensor) -> bool:
-        """Whether the ranks hold this weight together, as copies or as shards."""
-        return True
 
     def is_replicated(self, weight: Tensor) -> bool:
         """Whether this rank's part of the weight should be the same on the other ranks of `group`."""
-        return self.group is not None and self.covers(weight)
+        return self.group is not None
 
     def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
         """Runs once, when the updater has accepted its arguments."""
@@ -83,7 +73,7 @@ class Reducer:
         """Runs before the first collective of an update."""
         self.reshard()
 
-    def owes_average(self) -> bool:
+    def owes_average(self, parameters: Parameters) -> bool:
         """Whether some gradients still differ between ranks. The answer is the same on every rank."""
         return False
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,7 @@ _OTHER_NAMES = {
 
 
 def _field(default: object, check: Callable[[str, Any], None] | None, fixed: bool = False) -> Any:
-    """A field may be None if that is its default. One that is `fixed` cannot change once the updater is built."""
+    """A field that is `fixed` cannot change once the updater is built."""
     return field(default=default, metadata={"check": check, "fixed": fixed})
 
 
@@ -138,6 +139,8 @@ class Fields:
     """For a model that has no wrapper: the ranks that start from the same weights, and average their gradients."""
     shard_state: bool | str = _field(False, partial(_check_switch, words=("force",)), fixed=True)
     """With DDP or `process_group`, one rank alone keeps each tensor's state. "force" takes any optimizer."""
+    check_replicas: bool = _field(True, check_flag)
+    """Raise if the ranks' copies of a weight differ. False is for those who mean them to, as in local SGD."""
 
 
 FIELDS = {each.name: each for each in fields(Fields)}
@@ -146,7 +149,7 @@ FIELDS = {each.name: each for each in fields(Fields)}
 def checked(name: str, value: Any) -> Any:
     """The value to store in a field."""
     check = FIELDS[name].metadata.get("check")
-    if check is None or (value is None and FIELDS[name].default is None):
+    if check is None or (value is None and (FIELDS[name].default is None or NoneType in get_args(FIELDS[name].type))):
         return value
     if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.ListConfig):
         value = omegaconf.OmegaConf.to_object(value)  # Hydra turns a dataclass in a list back into a config.

@@ -29,7 +29,9 @@ def update_weights(run: Run, closure: ClosureStepper | None = None) -> StepResul
     try:
         run.post_step.settle()
         update = closure.first_evaluation() if closure else collect(run)
-        watch = run.checks.before_step(update.grads, run.fields.watch_every, run.when_readable)
+        if run.fields.check_replicas:
+            run.checks.compare_replicas(run.when_readable)
+        watch = run.checks.before_step(update.grads, run.fields.watch_every)
         transform(run, update)
         clip_gradients(run, update)
         with phase("step"):
@@ -47,6 +49,8 @@ def backward(run: Run, loss: Tensor, weight: Scalar | None, options: dict[str, A
     """Add one micro-batch to the window, which comes before all of the above."""
     fields, accumulator = run.fields, run.accumulator
     run.parameters.refresh()
+    accumulator.check_loss(loss)
+    accumulator.check_gradients()
     if not accumulator.window.count:
         accumulator.open(fields.reduction, run.scaler.current() if run.scaler else 1.0, weight is not None)
     if fields.create_graph or any(map(is_second_order, run.optimizers)):
@@ -59,12 +63,12 @@ def collect(run: Run, pool_loss: bool = False) -> Update:
     """Reduce the window's gradients over the ranks, measure them, and check them for inf and NaN."""
     fields, accumulator, backend = run.fields, run.accumulator, run.backend()
     clips = fields.clip_value is not None
-    accumulator.hook_check.check(run.scaler is not None or accumulator.window.mean or clips)
+    accumulator.first_pass.check_update(run.scaler is not None or accumulator.window.mean or clips)
     run.parameters.masters.start_anew()
     accumulator.reduce(backend)
     # A norm clip only changes the gradients' divisor. All else may replace the tensors before the step.
     replaced = shows_gradients(fields) or fields.clip_fn not in (None, "norm") or fields.clip_params_fn is not None
-    untouched = not (pool_loss or accumulator.in_graph or replaced)
+    untouched = not (pool_loss or accumulator.in_graph or replaced or run.parameters.parts)
     known = run.planner.checked_gradients() if untouched and backend.measures_in_float64 else None
     grads = ScaledGradients(run.parameters.storages, backend, known)
     measured = fields.skip_nonfinite or clips or bool(fields.transforms)

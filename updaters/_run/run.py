@@ -26,7 +26,7 @@ from .._health.checks import Checks
 from .._health.monitor import Monitor
 from .._kernels.loader import KernelLookup
 from .._post_step.post_step import PostStep
-from .._post_step.schedulers import warn_if_idle
+from .._post_step.schedulers import Positions, check_not_idle
 from .._ranks.find import find_reducer
 from .._ranks.ranks import Ranks
 from .._ranks.shardable import find_placement
@@ -63,34 +63,36 @@ class Run:
         """Why the run cannot be used now."""
         self.warner = warner = Warner()
         classes = storage_classes(fields.master_weights, fields.state_bits)
-        parameters = Parameters(module, optimizers, classes, warner, shows_gradients(fields), device.runs_ahead)
-        parameters.expects_float16 = scaler is not None or uses_float16(fields.precision, module, optimizers)
+        parameters = Parameters(module, optimizers, classes, shows_gradients(fields), device.runs_ahead)
         self.parameters, self.planner = parameters, Planner(parameters)
         self.averages, self.ema = Averages(fields.averages, parameters), self._follower_of(fields.ema)
         if fields.fuse == "kernels":
             self.planner.require_kernels(self.step_options())
         self.reducer = reducer = device.reducer(find_reducer(module, optimizers, place, fields.process_group))
-        reducer.check_optimizers(optimizers, warner)
+        reducer.check_optimizers(optimizers)
         self.ranks = reducer.ranks
         if fields.pipeline_group is not None:
             self.ranks.stages = Ranks([fields.pipeline_group], place)
         parameters.placement = find_placement(fields.shard_state, module, optimizers, reducer, place)
-        warn_if_idle(fields.scheduler, optimizers)
+        check_not_idle(fields.scheduler, optimizers)
         self.wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
         self.checks, self.monitor = Checks(parameters, reducer, place, warner), Monitor(parameters, self.ranks, warner)
         self.post_step = PostStep(self.monitor, optimizers, place)
-        self.accumulator = Accumulator(parameters, reducer, place, warner)
+        self.accumulator = Accumulator(parameters, reducer, place)
+        self.accumulator.first_pass.expects_float16 = uses_float16(fields.precision, module, optimizers)
         self.idle_clip_fn = False
         self._start()
 
     def _start(self) -> None:
         """All arguments have been accepted, so now the user's objects may change."""
         self.reducer.start(self.parameters, self.fields.ema)
+        if self.fields.check_replicas:
+            self.device.start(self.checks.replicas)
         self.stats = RunningStats(self.parameters.model)
         self.parameters.refresh()
+        self.ema.start()
         self.accumulator.set_steps(self.fields.accum_steps)
         self.checks.when_built(chose_masters=self.fields.master_weights is not None)
-        self.device.start(self.checks.replicas)
         self.set_scaler(self.scaler)
 
     def parts(self, per_rank: bool) -> dict[str, Part]:
@@ -113,7 +115,10 @@ class Run:
     def call(self, work: Callable[[], R]) -> R:
         """Run what may add to the window or update. Ctrl-C and a handler that saves the run wait for its end."""
         self.check_usable()
+        if self.idle_clip_fn:
+            raise ValueError(f"clip_fn={brief(self.fields.clip_fn)} needs a threshold. Assign clip_value too.")
         self.checks.before_call()
+        self.post_step.positions.check_not_stepped()
         self.device.begin_call(self.post_step)
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
@@ -143,8 +148,10 @@ class Run:
             self.parameters.refresh()
             self.parameters.name_storages()
             try:
+                self.stats.is_loading = loads
                 yield
             finally:
+                self.stats.is_loading = False
                 torch.clear_autocast_cache()  # A caller's autocast block would go on with casts of the old weights.
             if loads:
                 self.device.after_load(self.optimizers)
@@ -162,7 +169,8 @@ class Run:
             self.reducer.close()
             self.post_step.close()
             self.averages.clear()
-            self.planner.plans, self.ema = [], self._follower_of(None)
+            self.planner.plans = []
+            self._follow(None)
             self.stats, self.refusal = RunningStats(torch.nn.Module()), CLOSED
         self.device.end_call(self.post_step, None)
 
@@ -171,9 +179,10 @@ class Run:
         if name == "skip_nonfinite":
             _check_scaler(self.scaler, value)
         elif name == "ema":
-            self.ema = self._follower_of(value)
+            self._follow(value)
         elif name == "scheduler":
-            warn_if_idle(value, self.optimizers)
+            check_not_idle(value, self.optimizers)
+            self.post_step.positions = Positions(None)
         elif name == "accum_steps" and self.refusal != CLOSED:
             self.accumulator.set_steps(value)
         elif name == "fuse":
@@ -184,8 +193,10 @@ class Run:
 
     def set_scaler(self, scaler: LossScaler | None) -> None:
         _check_scaler(scaler, self.fields.skip_nonfinite)
+        self.accumulator.check_closed("Assigning scaler")
         if scaler is not None:
             self.device.adopt(scaler)
+            self.accumulator.first_pass.expects_float16 = True
         self.scaler = scaler
 
     def defer(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
@@ -224,6 +235,12 @@ class Run:
         if fuse is True and lookup.warning:
             self.warner.once("kernels", lookup.warning)
         return lookup
+
+    def _follow(self, ema: Any) -> None:
+        follower = self._follower_of(ema)
+        self.ema.stop()
+        self.ema = follower
+        follower.start()
 
     def _follower_of(self, ema: Any) -> EmaFollower:
         if self.parameters.model is not self.fields.model:

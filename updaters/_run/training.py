@@ -29,12 +29,10 @@ def apply(
     weight = None if weight is None else check_sample_weight(weight, run.torch_device, run.device.runs_ahead)
     accumulator.check_call(weight is not None, run.fields.reduction, options)
     run.reducer.check_backward(weight is not None, accumulator.ends_window(accumulate))
-    if run.idle_clip_fn:
-        run.warner.once("idle clip", f"clip_fn={brief(run.fields.clip_fn)} has no effect until you assign clip_value.")
 
     def micro_batch() -> StepResult:
-        accumulator.call += 1
         ends_window = accumulator.ends_window(accumulate)
+        accumulator.call += 1
         backward(run, loss, weight, options, ends_window)
         return update_weights(run) if ends_window else accumulator.window.result(loss)
 
@@ -53,6 +51,7 @@ def apply_closure(run: Run, closure: Callable[[], Tensor]) -> StepResult:
     evaluate = partial(_evaluate, run, with_current_autocast(closure, run.torch_device))
 
     def update() -> StepResult:
+        run.accumulator.check_gradients()
         run.accumulator.call += 1
         run.post_step.settle()
         stepper = ClosureStepper(run.parameters, evaluate, partial(clip_gradients, run), run.ranks, run.scaler)
@@ -83,6 +82,7 @@ def apply_gradients(run: Run, loss: Tensor | None) -> StepResult:
     _refuse_closure_optimizers(run)
     run.accumulator.check_closed("apply_gradients")
     reported = None if loss is None else check_reported_loss(loss)
+    run.checks.before_own_gradients(skips=run.fields.skip_nonfinite or run.fields.clip_value is not None)
     run.reducer.adopt()
 
     def update() -> StepResult:
@@ -95,7 +95,10 @@ def apply_gradients(run: Run, loss: Tensor | None) -> StepResult:
 def flush(run: Run) -> StepResult | None:
     def update() -> StepResult | None:
         run.parameters.refresh()
-        return update_weights(run) if run.accumulator.window.count else None
+        if not run.accumulator.window.count:
+            return None
+        run.accumulator.check_gradients()
+        return update_weights(run)
 
     result = None
     if run.refusal != CLOSED:

@@ -74,10 +74,9 @@ class Stepper:
             return versions != [storage.stepped._version for storage in storages]
 
         try:
-            with self._user_code.around_step(wrote) if self.runs_user_code else nullcontext():
-                with torch.enable_grad():
-                    yield
-                self.moved = True
+            with self._user_code.around_step(wrote) if self.runs_user_code else nullcontext(), torch.enable_grad():
+                yield
+            self.moved = True
         finally:
             self.moved = self.moved or (self.runs_user_code and self._user_code.stepped) or wrote()
 

@@ -7,7 +7,7 @@ from functools import partial
 from torch.optim import Optimizer
 
 from .._base.optimizers import is_torchs_own, step_hooks
-from .._base.snapshot import reachable
+from .._base.snapshot import with_hook_tables
 from .._weights.parameters import Parameters
 
 
@@ -16,9 +16,7 @@ class UserCode:
 
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self._optimizer, self._parameters = optimizer, parameters
-        found = [optimizer] if is_torchs_own(optimizer) else reachable(optimizer)
-        # A wrapper may lack tables of hooks, or pass on those of the optimizer inside it.
-        self._hookable = [x for x in found if isinstance(x, Optimizer) and "_optimizer_step_post_hooks" in vars(x)]
+        self._hookable = [optimizer] if is_torchs_own(optimizer) else with_hook_tables(optimizer)
         self._inner = [each for each in self._hookable if each is not optimizer]
         self.stepped = False
         """Whether a step has ended. A post-hook may raise after a fused one, which leaves no trace in the versions."""
@@ -34,10 +32,9 @@ class UserCode:
                 optimizer._optimizer_step_post_hooks.move_to_end(first.id, last=False)  # type: ignore[attr-defined]
             yield
         if self._inner and not self.stepped and not wrote():
-            self._parameters.warner.once(
-                "dropped step",
+            raise RuntimeError(
                 f"{type(self._optimizer).__name__} did not step the {type(self._inner[0]).__name__} inside it, so this "
-                "update's gradients are lost. Give the updater that optimizer itself, and accumulate with accum_steps.",
+                "update's gradients are lost. Give the updater that optimizer itself, and accumulate with accum_steps."
             )
 
     def _after(self, hooked: bool, optimizer: Optimizer, *_: object) -> None:

@@ -46,6 +46,8 @@ class RunningStats:
         self._ids: list[int] = []
         self._saved: list[Tensor] = []
         self._provisional = self._resumes_window = False
+        self.is_loading = False
+        """Whether the updater itself loads the model. It then sets the saved values, or takes the load back."""
         self._restart([], open_window=False)
         self._watch_loads()
 
@@ -160,7 +162,7 @@ class _LoadHook:
         self._stats = weakref.ref(stats)
 
     def __call__(self, *_: object) -> None:
-        if (stats := self._stats()) is not None:
+        if (stats := self._stats()) is not None and not stats.is_loading:
             stats.note_load()
 
     def __reduce__(self) -> tuple[Any, ...]:

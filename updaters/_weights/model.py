@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.checks import as_tuple, brief
-from .._base.optimizers import is_ours, optimizer_params
+from .._base.optimizers import is_ours, is_torchs_own, optimizer_params
+from .._base.snapshot import optimizers_in
 from .._base.tensors import is_dtensor
 
 Model = nn.Module | Sequence[nn.Module] | None
@@ -33,6 +34,11 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
     module, held = model if isinstance(model, nn.Module) else nn.ModuleList(modules), optimizer_params(optimizers)
     if not held:
         raise ValueError("optimizer has no parameters. Build it from model.parameters().")
+    if container := next(filter(_is_container, optimizers), None):
+        raise TypeError(
+            f"optimizer={type(container).__name__} holds other optimizers, whose rates and state its param_groups do "
+            "not show. Pass those themselves, as a list."
+        )
     if any(map(_has_updater, optimizers)):
         raise ValueError(
             "Another updater keeps master weights for this optimizer, or its state in another format or place, and an "
@@ -44,6 +50,13 @@ def check_pair(model: Model, optimizer: Optimizer | Sequence[Optimizer]) -> tupl
             "and pass as model the module that holds what it trains, or None if no module does."
         )
     return module, optimizers
+
+
+def _is_container(optimizer: Optimizer) -> bool:
+    """A wrapper shares its groups with the optimizer inside it, or at least has a rate of its own to pass on."""
+    own, inner = optimizer.param_groups, [] if is_torchs_own(optimizer) else optimizers_in(optimizer)[1:]
+    hidden = [each for each in inner if set(map(id, own)).isdisjoint(map(id, each.param_groups))]
+    return bool(hidden) and (hasattr(optimizer, "__iter__") or any(group.get("lr") is None for group in own))
 
 
 def _has_updater(optimizer: Optimizer) -> bool:
@@ -108,6 +121,10 @@ def _wrapped_name(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def sparse_weights(model: nn.Module) -> list[Tensor]:
+    return [each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]
 
 
 def places(model: nn.Module) -> list[Place]:

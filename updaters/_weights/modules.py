@@ -6,7 +6,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .._base.parts import Commit, Load, nothing
 from .._base.saved import SavedTensor, check_like, is_opaque, read_all
@@ -59,6 +61,26 @@ def load_entries(module: nn.Module, entries: Mapping[str, Any], undo: ExitStack 
         undo.callback(_reload, module, copy.deepcopy({key: state[key] for key in entries}))
     state.update(entries)
     return [key for key in module.load_state_dict(state, strict=False).unexpected_keys if key in entries]
+
+
+def copies_of_a_load(module: nn.Module, state: Mapping[str, Any]) -> tuple[list[tuple[Tensor, Tensor]], set[str]]:
+    """Each tensor that `load_state_dict` would fill, with its value, and the keys that it would not take."""
+    copies, own = [], {id(table[name]) for table, name in places(module)}
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is Tensor.copy_ and id(args[0]) in own:
+                copies.append((args[0], args[1]))
+                return args[0]
+            return func(*args, **kwargs or {})
+
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    try:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+        with Recording():
+            return copies, set(module.load_state_dict(dict(state), strict=False).unexpected_keys)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
 
 
 def _reload(module: nn.Module, entries: Mapping[str, Any]) -> None:

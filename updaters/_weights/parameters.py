@@ -1,11 +1,11 @@
 """All the tensors that an updater trains."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,15 +13,17 @@ from .._base.guards import Guard, holds, make_guard, same_objects
 from .._base.optimizers import optimizer_params
 from .._base.parts import Load
 from .._base.tensors import is_dtensor
-from .._base.warnings import Warner
 from .counters import give_counters_back
 from .eight_bit.storage import EightBitStorage
+from .float16 import restore_underflow
 from .masters.masters import Masters
 from .masters.methods import unwrap_methods, wrap_methods
 from .masters.storage import MasterStorage
-from .model import plain_names, trains_none_of
+from .model import plain_names, sparse_weights, trains_none_of
 from .placement import Placement
 from .storage import HasGrad, WeightStorage
+
+_WITH_HALVES: "weakref.WeakSet[Parameters]" = weakref.WeakSet()
 
 
 def storage_classes(master_weights: bool | None, state_bits: int) -> list[type[WeightStorage]]:
@@ -38,19 +40,18 @@ class Parameters:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         classes: list[type[WeightStorage]],
-        warner: Warner,
         exposed: bool,
         runs_ahead: bool,
     ) -> None:
         """`exposed` says that the user's code will get the gradients."""
-        self.model, self.optimizers, self._classes, self.warner = model, optimizers, classes, warner
+        self.model, self.optimizers, self._classes = model, optimizers, classes
         masters = MasterStorage in classes
         self._served = [next(cls for cls in classes if cls.serves(each, masters, exposed)) for each in optimizers]
         self.needs_kernels = any(cls.needs_kernels for cls in self._served)
         self.placement = Placement()
         """It may be replaced before the first `refresh`."""
         self.storages = [WeightStorage(tensor, each) for each in optimizers for tensor in optimizer_params([each])]
-        """In the optimizers' order, each once."""
+        """Each once, in the model's order, which is the same on all ranks. Tensors outside the model come last."""
         self.halves: list[WeightStorage] = []
         """Those whose gradients add up in float32, apart from the parameter's own."""
         self.masters = Masters(optimizers, runs_ahead)
@@ -59,6 +60,8 @@ class Parameters:
         self.trained: list[WeightStorage] = []
         """Those that require a gradient, or did at some time in this window."""
         self._thawed = self.trained
+        self.sparse: set[WeightStorage] = set()
+        """Those of embeddings with `sparse=True`."""
         self.by_id: dict[int, WeightStorage] = {}
         """By the `id` of the model's parameter, and by that of its master."""
         self._index()
@@ -66,8 +69,9 @@ class Parameters:
         """Whether some tensor is stepped twice."""
         self.version = 0
         """It rises whenever the tensors or their layouts have changed."""
-        self.expects_float16 = True
-        """If False, a parameter that turns out to be float16 gets a warning."""
+        self.parts: dict[int, int] = {}
+        """By a tensor's `id`, the `parts` of its storage, where that is not 1."""
+        self._rival: tuple[weakref.ref[Parameters], Tensor] | None = None
         self._listed: list[Tensor] = []  # The optimizers' tensors, as `_guard` last saw them.
         self._counts: list[int] = []
         self._guard: Guard | None = None
@@ -77,7 +81,7 @@ class Parameters:
         self.check(exposed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_guard": None}
+        return {**vars(self), "_guard": None, "_rival": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has other ids, and a copy of an optimizer has no hooks."""
@@ -112,12 +116,18 @@ class Parameters:
     def rebuild(self, thawed: Collection[int] = ()) -> None:
         """A frozen parameter is stored as torch stores it, unless its `id` is among `thawed`."""
         self.check()
+        self._check_sizes()
+        order = {id(param): at for at, param in enumerate(self.model.parameters())}
+
+        def ordered(tensors: Iterable[Tensor]) -> list[Tensor]:
+            return sorted(tensors, key=lambda tensor: order.get(id(tensor), len(order)))
+
         params = [optimizer_params([optimizer]) for optimizer in self.optimizers]
         self.placement.assign(
-            [[x for x in each if x.requires_grad or id(x) in thawed] for each in params], self.name_of
+            [[x for x in ordered(each) if x.requires_grad or id(x) in thawed] for each in params], self.name_of
         )
         # Once it has a master or an owner, all ranks go on storing it alike.
-        thawed = {*thawed, *self.placement.owners, *(id(storage.param) for storage in self.masters.storages)}
+        thawed = {*thawed, *self.placement.owners, *(id(storage.param) for storage in self.masters.all())}
         new: dict[int, WeightStorage] = {}
         for optimizer, cls, tensors in zip(self.optimizers, self._served, params, strict=True):
             for tensor in tensors:
@@ -130,10 +140,12 @@ class Parameters:
                 elif known:
                     known.optimizer = optimizer
         by_id = self.by_id | new
+        for storage in new.values():
+            restore_underflow(storage)
         self._attach(new.values())
         self._listed, self._counts = optimizer_params(self.optimizers), self._count_params()
-        self.storages = list(dict.fromkeys(by_id[id(tensor)] for tensor in self._listed))
-        self.masters.follow(dict.fromkeys([*self.storages, *(by_id[id(x.param)] for x in self.masters.storages)]))
+        self.storages = list(dict.fromkeys(by_id[id(tensor)] for tensor in ordered(self._listed)))
+        self.masters.follow(dict.fromkeys([*self.storages, *(by_id[id(x.param)] for x in self.masters.all())]))
         self.repeated = len(self.storages) < len(self._listed)
         self._index()
         before, self._state_sizes = {id(storage.param) for storage in self.trained}, []
@@ -141,17 +153,14 @@ class Parameters:
         self.trained = [x for x in self.storages if x.param.requires_grad or id(x.param) in before]
         for storage in self.storages:
             if storage.shape is not None and storage.shape != storage.param.shape:
-                self._resize(storage)
+                storage.resize()
+            storage.parts = self.parts.get(id(storage.param), 1)
             if storage.stepped is not storage.param:
                 storage.stepped.requires_grad_(storage.param.requires_grad)
+        self.sparse = set(self.among(sparse_weights(self.model)))
         self._guard = make_guard(self._listed)
         self.version += 1
-        if not self.expects_float16 and any(storage.param.dtype is torch.float16 for storage in self.halves):
-            self.warner.once(
-                "float16",
-                "The model became float16 after the updater was built, so it has no loss scaler, and small "
-                "gradients will underflow. Cast the model first.",
-            )
+        self._displace_others(new.values())
 
     def restore(self, storages: list[WeightStorage], masters: Sequence[WeightStorage]) -> None:
         """Go back to the storages from before a `rebuild` for a load that then failed."""
@@ -164,7 +173,7 @@ class Parameters:
         """Give the optimizers back as plain torch would have them. Nothing is trained from here on."""
         for cls, alike in _by_class(self._everyone()).items():
             cls.detach(alike, self.optimizers)
-        unwrap_methods(self.optimizers)
+        unwrap_methods(self.masters)
         for optimizer in self.optimizers:
             give_counters_back(optimizer)
         for storage in self._everyone():  # They stay, since the report knows parameters by them.
@@ -225,6 +234,13 @@ class Parameters:
         self.name_storages()
         return sorted(self.storages, key=attrgetter("position"))
 
+    def check_not_displaced(self) -> None:
+        if self._rival and (rival := self._rival[0]()) and rival.halves:
+            raise RuntimeError(
+                f"A later updater trains {self.name_of(self._rival[1])} too, and with state_bits=8 each would drop the "
+                "other's extra digits of it. Use state_bits=32 in both, or close() the one that is not needed."
+            )
+
     def check_attached(self) -> None:
         if trains_none_of(self.model, [storage.param for storage in self.storages]):
             raise RuntimeError(
@@ -242,22 +258,20 @@ class Parameters:
             if getattr(type(optimizer), "zero_grad", Optimizer.zero_grad) is not Optimizer.zero_grad:
                 optimizer.zero_grad()
 
-    def drop_frozen_gradients(self) -> None:
+    def refuse_frozen_gradients(self) -> None:
         """The ranks exchange only what is trained, so a step of any other tensor would make them drift apart."""
         if len(self.trained) == len(self.storages):
             return
         trained = set(self.trained)
         for storage in self.storages:
             if storage not in trained and storage.grad is not None:
-                storage.grad = None
-                self.warner.once(
-                    "frozen gradient",
-                    f"{self.name_of(storage.param)} is frozen and yet has a gradient. The ranks exchange only "
-                    "what is trained, so it is dropped. To train it, set its requires_grad on all ranks.",
+                raise RuntimeError(
+                    f"{self.name_of(storage.param)} is frozen and yet has a gradient, which the ranks do not exchange. "
+                    "To train it, set its requires_grad on all ranks. If not, set its .grad to None."
                 )
 
     def _everyone(self) -> list[WeightStorage]:
-        return list(dict.fromkeys([*self.storages, *self.masters.storages]))
+        return list(dict.fromkeys([*self.storages, *self.masters.all()]))
 
     def _count_params(self) -> list[int]:
         return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -277,15 +291,25 @@ class Parameters:
         self.grad_owners: list[HasGrad] = [each.param for each in everyone] + [each.grad_owner for each in self.halves]
         """All places where a gradient can be."""
 
-    def _resize(self, storage: WeightStorage) -> None:
-        storage.resize()
-        for optimizer in self.optimizers:
-            getattr(optimizer, "state", {}).pop(storage.param, None)
-        self.warner.once(
-            "resized",
-            f"{self.name_of(storage.param)} was resized after the updater was built, so its optimizer state starts "
-            "anew. Resize it before you build the optimizer and the updater.",
-        )
+    def _check_sizes(self) -> None:
+        for storage in self.storages:
+            resized = storage.shape is not None and storage.shape != storage.param.shape
+            if resized and any(getattr(each, "state", {}).get(storage.param) for each in self.optimizers):
+                raise RuntimeError(
+                    f"{self.name_of(storage.param)} was resized, and its optimizer state has the old size. To start "
+                    "that anew, call optimizer.state.pop() with the parameter."
+                )
+
+    def _displace_others(self, storages: Iterable[WeightStorage]) -> None:
+        """Two updaters can share a weight's master, but not digits that are kept in an optimizer's state."""
+        halves = [storage for storage in storages if storage.grad_owner is not storage.param]
+        for other in [each for each in _WITH_HALVES if each is not self] if halves else []:
+            for storage in halves:
+                theirs = other.by_id.get(id(storage.param))
+                if theirs and theirs.grad_owner is not theirs.param and (theirs.needs_kernels or storage.needs_kernels):
+                    other._rival = weakref.ref(self), storage.param
+        if halves:
+            _WITH_HALVES.add(self)
 
     def _drop_remote_state(self) -> None:
         """An optimizer's constructor or its own `load_state_dict` may make state that is another rank's to keep."""

@@ -13,6 +13,9 @@ from .._rules import Rule
 from .eight_bit import saved as eight_bit
 from .eight_bit.entry import PRECISE_KEYS, from_eight_bit, has_more_digits, is_eight_bit, join_weight, off_the_tie
 
+MASTERS_KEY = "master_weights"
+"""Beside `state` in an optimizer's `state_dict()`, the masters by their positions. torch's own load passes it over."""
+
 
 class SavedWeight:
     def __init__(self, param: Tensor, load: Load) -> None:

@@ -40,6 +40,8 @@ class WeightStorage:
         self.optimizer = optimizer
         self.is_remote = is_remote
         """Whether another rank keeps the precise value and the state. Until the step, the gradient is here too."""
+        self.parts = 1
+        """For a plain tensor of which each rank has its own, the number of those ranks."""
         self.name, self.position = "", 0
         """As in an export, and the place in the model's `named_parameters()`."""
         self.dtype, self.shape = param.dtype, None if nn.parameter.is_lazy(param) else param.shape

@@ -13,10 +13,10 @@ from torch.nn.modules.module import _IncompatibleKeys
 from .._base.checks import brief, some_of
 from .._base.contexts import no_grad_no_autocast
 from .._base.signals import hold_signals
-from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id
+from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id, whole
 from .._devices.traits import off_graph, traits
-from .model import places, plain_names
-from .modules import load_entries
+from .model import places, plain_names, swapped, unwrap
+from .modules import copies_of_a_load, load_entries
 from .parameters import Parameters
 from .storage import WeightStorage
 
@@ -35,6 +35,9 @@ class Entries:
             if _is_detached(self.values.get(key), param):
                 self.values[key] = param
         self.values |= {name: x for name, x in parameters.named().items() if id(x) not in self._live}
+        shown = set(map(id, self.values.values()))
+        self.hidden = [x for x in parameters.storages if id(x.param) not in shown and x.shape is not None]
+        """Trained parameters that the model saves in another form, as a hook does that splits a fused matrix."""
 
     def is_live(self, value: object) -> bool:
         """False for what a module makes up as it is saved."""
@@ -54,12 +57,24 @@ def export_weights(
             f"dtype={brief(dtype)} is not a floating-point dtype. Pass one such as torch.bfloat16, or None."
         )
     entries, copies, fetch = Entries(parameters), dict[int, Any](), parameters.placement.fetch
+    made_up = [key for key, value in entries.values.items() if isinstance(value, Tensor) and not entries.is_live(value)]
+    if entries.hidden and made_up:
+        precise = {id(x.param): fetch(x, partial(_precise, x, average, dtype)).detach() for x in entries.hidden}
+        hidden = [
+            (place, precise[at]) for place in places(parameters.model) if (at := id(place[0][place[1]])) in precise
+        ]
+        with swapped(hidden):
+            state = parameters.model.state_dict()
+        for key in made_up:
+            value = state[entries.wrapped_keys[key]]
+            is_precise = value.dtype is not entries.values[key].dtype
+            entries.values[key] = value.to(dtype) if dtype and is_precise else value
     for value in entries.values.values():
         if id(value) in copies:
             continue
         storage = parameters.by_id.get(id(value))
         source = value if storage is None else fetch(storage, partial(_precise, storage, average, dtype))
-        source = source.full_tensor() if is_dtensor(source) else source
+        source = whole(source)
         if not keep or not isinstance(source, Tensor):
             copies[id(value)] = copy.deepcopy(source) if keep else None
         elif entries.is_plain(value) and source.layout is torch.strided:
@@ -102,8 +117,17 @@ class Import:
                 raise ValueError(f"{other} and {key} are one tied weight, but differ in state. Keep one of the two.")
             if isinstance(state[key], Tensor) and state[key].itemsize > state[other].itemsize:
                 self._keys[id(targets[key])] = key
-        missing = [key for key, target in targets.items() if id(target) not in self._keys]
-        self.unmatched = _IncompatibleKeys(missing, [key for key in state if key not in targets])
+        unknown = [key for key in state if key not in targets]
+        self._copies = {at: (targets[key], state[key]) for at, key in self._keys.items()}
+        if unknown or self._entries.hidden or len(self._keys) < len(set(map(id, targets.values()))):
+            unknown = self._ask_the_model(unknown)
+        missing = [key for key, target in targets.items() if id(target) not in self._copies]
+        self.unmatched = _IncompatibleKeys(missing, unknown)
+        if unknown and len(unknown) == len(state):
+            raise ValueError(
+                f"state has none of the model's keys, so nothing was imported. It has {unknown[0]!r}, and the model "
+                f"has {next(iter(targets), None)!r}. Use the keys of the unwrapped model's state_dict()."
+            )
         kinds = zip(("lacks", "has the unknown"), self.unmatched, strict=True)
         faults = [f"{kind} {some_of(list(map(str, keys)), 3)}" for kind, keys in kinds if keys]
         if strict and faults:
@@ -113,19 +137,34 @@ class Import:
             )
 
     def commit(self) -> None:
-        entries, state = self._entries, self._state
-        plain = [key for key in self._keys.values() if entries.is_plain(entries.values[key])]
+        entries = self._entries
         others = [key for key in self._keys.values() if not entries.is_plain(entries.values[key])]
         self._load_through_modules([key for key in others if not entries.is_live(entries.values[key])], undo=True)
         self._load_through_modules([key for key in others if entries.is_live(entries.values[key])], undo=False)
-        for key in plain:
-            target = entries.values[key]
+        for target, value in [pair for pair in self._copies.values() if entries.is_plain(pair[0])]:
             if (storage := self._parameters.by_id.get(id(target))) and not storage.is_remote:
-                storage.write(_sharded_like(state[key], target))
+                storage.write(_sharded_like(value, target))
             else:
-                _copy(target, _sharded_like(state[key], target))
+                _copy(target, _sharded_like(value, target))
         load_entries(self._parameters.model, {})  # A load hook may compute something from the new weights.
         self._parameters.placement.send_weights(self._parameters.storages)
+
+    def _ask_the_model(self, unknown: list[str]) -> list[str]:
+        """Its load hooks may rename, join or make up entries. Returns those of the `unknown` keys that it leaves."""
+        entries, model = self._entries, unwrap(self._parameters.model)
+        own = dict(zip(plain_names(model, keys := model.state_dict(keep_vars=True)), keys, strict=True))
+
+        def is_asked(key: str) -> bool:
+            target = entries.values.get(key)
+            return not (key.endswith("_extra_state") or (entries.is_live(target) and not entries.is_plain(target)))
+
+        state = {own.get(key, key): x for key, x in self._state.items() if isinstance(key, str) and is_asked(key)}
+        try:
+            copies, left = copies_of_a_load(model, state)
+        except Exception as error:
+            raise ValueError(f"The model refused state: {error}. Nothing was imported.") from error
+        self._copies = {id(target): (target, value) for target, value in copies} | self._copies
+        return [key for key in unknown if key in left or key not in state]
 
     def _load_through_modules(self, keys: list[str], undo: bool) -> None:
         """Extra state and quantised weights. The modules may refuse them, so they come before all else."""
@@ -193,13 +232,14 @@ def temporary_weights(
     buffers = [(module._buffers, dict(module._buffers)) for module in model.modules()]
     tensors = [storage.param for storage in (*weights, *parameters.remote)] + list(model.buffers())
     tensors = [x for x in tensors if not nn.parameter.is_lazy(x) and not x.is_inference()]
-    grads = [(param, param.grad) for param in model.parameters()]
+    grads = [(owner, owner.grad) for owner in (*model.parameters(), *parameters.grad_owners)]
     with no_grad_no_autocast(device):
         originals, versioned = [x.clone() for x in tensors], (*tensors, *map(local, tensors))
     with torch.autograd._unsafe_preserve_version_counter(versioned), parameters.masters.left_alone():
         try:
             with no_grad_no_autocast(device):
-                model.zero_grad()
+                for owner, _ in grads:
+                    owner.grad = None
                 for storage, weight in weights.items():
                     storage.param.copy_(weight)
                 parameters.placement.send_weights(parameters.storages)
@@ -211,8 +251,8 @@ def temporary_weights(
                 for table, contents in buffers:
                     for name, buffer in contents.items():
                         table[name] = buffer
-                for param, grad in grads:
-                    param.grad = grad
+                for owner, grad in grads:
+                    owner.grad = grad
 
 
 def _copy(target: Tensor, value: Tensor) -> None:
@@ -234,7 +274,7 @@ def _is_same(new: object, old: object) -> bool:
 
 
 def _sharded_like(value: Tensor, target: Tensor) -> Tensor:
-    value = value.full_tensor() if is_dtensor(value) else value
+    value = whole(value)
     if not is_dtensor(target):
         return value
     distribute = torch.distributed.tensor.distribute_tensor  # Without a source, each rank cuts out its own part.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,10 +12,11 @@ from ..._base.optimizers import State, optimizer_params, remove_hooks
 from ..._base.tensors import HALF, is_dtensor, local, map_tensors, merged
 from ..._kernels.job import DTYPES, Job
 from ..._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
-from ..saved import SavedWeight
+from ..saved import MASTERS_KEY, SavedWeight
 from ..storage import GradientSum, WeightStorage
 from .entry import (
     CODES,
+    PRECISE_KEYS,
     check_dense,
     drop_replaced_codes,
     from_eight_bit,
@@ -30,6 +30,7 @@ from .entry import (
     to_eight_bit,
 )
 
+_UNCAST = "updaters_8bit"
 _FLOAT16_GRADIENTS = (
     "With state_bits=8, transforms, a callable clip_fn and step hooks get the model's own parameters, and float16 "
     "cannot hold unscaled gradients. Use bfloat16 weights, or state_bits=32."
@@ -218,27 +219,20 @@ def _replace(state: State, new: State) -> None:
     state.update(new)
 
 
-@dataclass
-class _Uncast:
-    """Carries an entry through torch's `load_state_dict`, which would cast its tensors to the weights' dtype."""
-
-    entry: State
-
-
 def _before_load(optimizer: Optimizer, state: State) -> State:
-    """Muon's own `load_state_dict` has to work, since programs that keep it beside an 8-bit AdamW call that."""
-    if state["state"] and RULES[type(optimizer)].elementwise:
-        raise RuntimeError(
-            f"This {type(optimizer).__name__} keeps 8-bit state, which its own load_state_dict() would damage. Call "
-            "updater.load_state_dict(), which takes an optimizer's state too."
-        )
+    """torch would cast the entries to the weights' dtype. It passes on untouched what is under a key of ours."""
     keys, entries = [key for group in state["param_groups"] for key in group["params"]], {}
+    masters = state.get(MASTERS_KEY, {})
     for key, param in zip(keys, optimizer_params([optimizer]), strict=False):  # torch refuses other lengths.
-        if key in state["state"]:
-            saved = map_tensors(partial(Tensor.to, device=param.device, copy=True), state["state"][key])
-            entries[key] = _Uncast(optimizer.state.get(param, {}) | saved)  # A 32-bit entry leaves the extra bits.
-    return {**state, "state": entries}
+        live = optimizer.state.get(param, {})
+        saved = map_tensors(partial(Tensor.to, device=param.device, copy=True), state["state"].get(key, {}))
+        if key in masters and param.dtype in HALF:
+            saved = to_eight_bit(saved | {"master": masters[key]}, param, [x for x in CODES if has_moment(saved, x)])
+        # An entry without more digits of the weight leaves those that it has.
+        if entry := {name: live[name] for name in PRECISE_KEYS if name in live} | saved:
+            entries[param] = {"step": torch.zeros((), device=param.device)} | entry
+    return {**state, "state": {_UNCAST: entries}}
 
 
 def _after_load(optimizer: Optimizer) -> None:
-    optimizer.state.update({param: each.entry for param, each in optimizer.state.items() if isinstance(each, _Uncast)})
+    optimizer.state.update(optimizer.state.pop(_UNCAST))  # type: ignore[call-overload]

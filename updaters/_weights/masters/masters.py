@@ -45,6 +45,9 @@ class Masters:
     def scratch(self) -> Scratch:
         return Scratch(self.storages)
 
+    def all(self) -> list[MasterStorage]:
+        return [*self.storages, *self.remote]
+
     def follow(self, storages: Iterable[WeightStorage]) -> None:
         """Keep the masters among these."""
         masters = [storage for storage in storages if isinstance(storage, MasterStorage)]

@@ -5,8 +5,6 @@ dtype. So each such method is wrapped, and finds the masters in the parameters' 
 """
 
 import inspect
-import weakref
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,48 +12,29 @@ import torch
 from torch.optim import Optimizer
 
 from ..._base.optimizers import State, optimizer_params
-from ..._base.snapshot import reachable
+from ..._base.snapshot import optimizers_in
 from ..._base.tensors import local
+from ..._base.wrapping import Around, unwrap_all, wrap
+from ..saved import MASTERS_KEY
 from .masters import Masters
-
-MASTERS_KEY = "master_weights"
-"""Beside `state` in an optimizer's `state_dict()`, the masters by their positions. torch's own load passes it over."""
-
-
-class _Method:
-    """It keeps neither the optimizer nor the masters alive, and a copy of it is the plain method."""
-
-    def __init__(self, optimizer: Optimizer, name: str, masters: Masters) -> None:
-        self._optimizer, self._name, self._masters = weakref.ref(optimizer), name, weakref.ref(masters)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (getattr(type(self._optimizer()), self._name), self._optimizer())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer, masters = self._optimizer(), self._masters()
-        method = partial(getattr(type(optimizer), self._name), optimizer)
-        if masters is None or masters.busy:
-            return method(*args, **kwargs)
-        call = {"state_dict": _save, "load_state_dict": _load}.get(self._name, _call)
-        return call(masters, partial(method, *args, **kwargs))
 
 
 def wrap_methods(masters: Masters) -> None:
-    for optimizer in _holders(masters.optimizers):
+    for optimizer in optimizers_in(masters.optimizers):
         added = {name for name, _ in inspect.getmembers(type(optimizer), inspect.isfunction)} - set(dir(Optimizer))
-        for name in {*added, "state_dict", "load_state_dict"} - vars(optimizer).keys():
+        calls = dict.fromkeys(added, _call) | {"state_dict": _save, "load_state_dict": _load}
+        for name, call in calls.items():
             if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(optimizer), name, None)):
-                vars(optimizer)[name] = _Method(optimizer, name, masters)
+                wrap(optimizer, name, masters, partial(_unless_busy, call))
 
 
-def unwrap_methods(optimizers: Sequence[Optimizer]) -> None:
-    for optimizer in _holders(optimizers):
-        for name in [name for name, value in vars(optimizer).items() if isinstance(value, _Method)]:
-            del vars(optimizer)[name]
+def unwrap_methods(masters: Masters) -> None:
+    for optimizer in optimizers_in(masters.optimizers):
+        unwrap_all(optimizer, masters)
 
 
-def _holders(optimizers: Sequence[Optimizer]) -> list[Any]:
-    return [each for each in reachable(optimizers) if hasattr(each, "param_groups")]
+def _unless_busy(call: Around, masters: Masters, method: "partial[Any]") -> Any:
+    return method() if masters.busy else call(masters, method)
 
 
 def _call(masters: Masters, method: "partial[Any]") -> Any:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..._base.optimizers import State, is_second_order, optimizer_params, remove_hooks
 from ..._base.parts import Load
 from ..._base.saved import map_leaves
-from ..._base.snapshot import reachable
+from ..._base.snapshot import with_hook_tables
 from ..._base.tensors import HALF, copy_like, local, merged
 from ..._devices.traits import off_graph
 from ..._rules import Rule
@@ -59,7 +59,7 @@ class MasterStorage(WeightStorage):
         storages = [storage for storage in storages if not storage.is_remote]
         _WITH_MASTER.update({id(storage.param): storage for storage in storages})
         _cast_state(storages, optimizers, _widened)
-        for optimizer in _with_hook_tables(optimizers):
+        for optimizer in with_hook_tables(optimizers):
             if _refuse_own_step not in optimizer._optimizer_step_pre_hooks.values():
                 optimizer.register_step_pre_hook(_refuse_own_step)
         count = sum(local(storage.stepped).numel() for storage in storages)
@@ -68,7 +68,7 @@ class MasterStorage(WeightStorage):
     @classmethod
     def detach(cls, storages: Sequence["MasterStorage"], optimizers: Sequence[Optimizer]) -> None:
         _cast_state(storages, optimizers, _narrowed)
-        for optimizer in _with_hook_tables(optimizers):
+        for optimizer in with_hook_tables(optimizers):
             remove_hooks(optimizer._optimizer_step_pre_hooks, _refuse_own_step)
         for storage in storages:
             if _WITH_MASTER.get(id(storage.param)) is storage:
@@ -145,13 +145,9 @@ def _cast_state(
                 table[param] = _cast(table[param], param, cast)
 
 
-def _with_hook_tables(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    return [x for x in reachable(optimizers) if isinstance(x, Optimizer) and "_optimizer_step_pre_hooks" in vars(x)]
-
-
 def _refuse_own_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: State) -> None:
     """In an updater's own call, the optimizer holds the masters."""
-    halves = [param for param in optimizer_params([optimizer]) if id(param) in _WITH_MASTER]
+    halves = [param for param in optimizer_params([optimizer]) if MasterStorage.takes(param, param.requires_grad)]
     if any(x.grad is not None for x in halves) or (halves and any(map(callable, (*args[1:], *kwargs.values())))):
         raise RuntimeError(
             f"An updater keeps master weights for this {type(optimizer).__name__}, which its own step() would pass "

@@ -1,0 +1,108 @@
+"""What the first loss and the first backward pass show of the user's program."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.optimizers import is_torchs_own
+from .._base.tensors import local
+from .._ranks.ranks import collective_count
+from .._weights.parameters import Parameters
+
+
+class FirstPass:
+    """Refuses a program whose gradients the updater could not make right. It looks again until one has passed."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self.done = False
+        self.expects_float16 = False
+        """Whether there is a loss scaler, or the user has chosen to do without one."""
+        self._untrained: list[Tensor] = list(parameters.model.parameters())
+        self._version = -1
+        self._kept_in: str | None = None
+
+    def check_loss(self, loss: Tensor) -> list[Tensor] | None:
+        """Returns the parameters that the loss may reach and the updater does not train, if those may have changed."""
+        parameters = self._parameters
+        if self._version == parameters.version:
+            return None
+        nodes = list(_nodes(loss)) if self._version < 0 else []
+        dtypes = {each.dtype for node in nodes for each in node._input_metadata}
+        if not self.expects_float16 and torch.float16 in dtypes.union(x.param.dtype for x in parameters.trained):
+            raise RuntimeError(
+                "The gradients pass through float16, by an autocast block or a cast that the updater did not know of "
+                "when it was built. It has no loss scaler, so small gradients would become 0. Pass "
+                "loss_scale='dynamic' to create_updater, or loss_scale=False to go without."
+            )
+        leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter)]
+        self._untrained = list({id(each): each for each in (*self._untrained, *leaves)}.values())
+        self._version = parameters.version
+        return [each for each in self._untrained if each.requires_grad and id(each) not in parameters.by_id]
+
+    @contextmanager
+    def around_backward(self) -> Iterator[None]:
+        weights = [storage.param for storage in self._parameters.storages if storage.param.requires_grad]
+        versions, attached = [weight._version for weight in weights], _attached_gradients(weights)
+        # A hook may write through `.data`, which leaves the version alone.
+        hooked = [weight for weight in weights if weight._post_accumulate_grad_hooks]
+        sums = _sums(hooked)
+        yield
+        if versions != [weight._version for weight in weights] or sums != _sums(hooked):
+            raise RuntimeError(
+                "A hook changed the weights inside the backward pass. Gradients there are not yet unscaled, averaged, "
+                "clipped or checked for NaN. Turn off the optimizer's gradient release, or remove the hook."
+            )
+        self.done = True
+        if not all(map(is_torchs_own, self._parameters.optimizers)):
+            self._kept_in = min((name for name, *_ in _attached_gradients(weights) - attached), default=None)
+
+    @contextmanager
+    def around_weighted_backward(self) -> Iterator[None]:
+        """For a model that shows no sign of the job's other ranks."""
+        before = collective_count()
+        yield
+        if collective_count() > before:
+            raise RuntimeError(
+                "The backward pass communicates with other ranks, but the updater has the model without its wrapper, "
+                "so weight would be summed on this rank alone. Pass the DDP model itself, and not its .module."
+            )
+
+    def check_update(self, changes_gradients: bool) -> None:
+        if self._kept_in and self._parameters.masters:
+            raise RuntimeError(
+                f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, and the "
+                "optimizer steps float32 masters that lack them. Pass master_weights=False, or use float32 weights."
+            )
+        if self._kept_in and changes_gradients:
+            raise RuntimeError(
+                f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "
+                "updater cannot unscale, average or clip them. Use no loss scaler, clip, accum_steps or weight."
+            )
+
+
+def _nodes(loss: Tensor) -> Iterator[Any]:
+    """Each node of the loss's graph, once."""
+    seen, stack = set(), [loss.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [following for following, _ in node.next_functions]
+            yield node
+
+
+def _sums(weights: list[Tensor]) -> list[str]:
+    return [str(local(weight).sum(dtype=torch.promote_types(weight.dtype, torch.float32)).item()) for weight in weights]
+
+
+def _attached_gradients(weights: list[Tensor]) -> set[tuple[str, int, int]]:
+    """Attributes that are tensors of their parameter's shape, or a batch of such."""
+    return {
+        (name, id(value), value._version)
+        for weight in weights
+        for name, value in vars(weight).items()
+        if isinstance(value, Tensor) and weight.shape in (value.shape, value.shape[1:])
+    }
