@@ -132,6 +132,6 @@ def check(updater, results, ranks, weighted=True, tolerance=1e-5, place=None, **
         assert not weighted or values(result.loss) == pytest.approx(loss, rel=tolerance * 10, nan_ok=True)
     assert math.isfinite(figures[0][1]) and figures[0][1] > CLIP
     assert updater.num_updates == 2
-    assert updater.scaler is None or updater.scaler.get_scale() == 128.0
+    assert updater.scaler is None or updater.scaler.get_scale() == 256.0  # The bad batch's loss was NaN.
     expected = whole(place(model).parameters()) if place else model
     assert_same_weights(whole(stepped(updater)), expected, atol=tolerance)

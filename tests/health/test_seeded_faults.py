@@ -25,7 +25,7 @@ def test_the_report_finds_a_poisoned_batch():
     sick, _ = sick_and_mended(show_faults.poisoned_batch)
     calls = [each.call for each in sick.updater.report().incidents if each.cause == "loss"]
     assert calls == list(range(5, 140, 8))
-    assert (sick.warnings, sick.updater.scaler.get_scale()) == ([], 65536)
+    assert (sick.warnings, sick.updater.scaler.get_scale()) == ([], 32768)  # One real overflow.
 
 
 def test_the_report_and_the_error_find_the_layer_before_a_sqrt_of_0():

@@ -80,8 +80,8 @@ def on_ranks_tied_and_sparse(second_rank_looks_up):
     updater = Updater(model, plain_sgd()(model.parameters()), process_group=dist.group.WORLD)
     looked_up = model[0](torch.tensor([0])).sum()
     others = looked_up if second_rank_looks_up else model[1].bias.sum()
-    updater.apply(others if dist.get_rank() else looked_up + 2 * table.sum())
-    assert values(table) == [[-2.0 if second_rank_looks_up else -1.5], [-1.0]], table
+    updater.apply(others if dist.get_rank() else looked_up + (2 * table).sum())
+    assert values(table) == [[-2.0 if second_rank_looks_up else -1.5], [-1.0]]
 
 
 @pytest.mark.parametrize("second_rank_looks_up", [False, True])

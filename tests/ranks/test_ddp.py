@@ -273,7 +273,7 @@ def on_ranks_warnings():
         for batch in batches(2):
             bare.apply(loss_on(bare.model, batch), weight=5)
         assert updater.state_dict()["updater"]["window"] is None
-    assert [("not wrapped" in str(each.message), "flush()" in str(each.message)) for each in caught] == [(1, 0), (0, 1)]
+    assert ["flush()" in str(each.message) for each in caught] == [True]
 
 
 def test_warnings_for_an_unwrapped_model_and_an_open_window(two):

@@ -62,5 +62,5 @@ def on_ranks_in_part():
         EAGER.build(replicate(model))
 
 
-def test_ignored_parts_are_warned_of_and_sharded_ones_refused(two):
+def test_ignored_parts_are_each_ranks_own_and_sharded_ones_refused(two):
     two(on_ranks_in_part)

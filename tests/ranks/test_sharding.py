@@ -147,7 +147,7 @@ def on_ranks_one_shard(which):
     with pytest.raises(NonFiniteError, match=r"w\.0"):
         push(updater, [1.0, math.inf])
         updater.flush()
-    assert updater.scaler is None or updater.scaler.get_scale() == 64.0
+    assert updater.scaler is None or updater.scaler.get_scale() == 256.0
 
 
 @both

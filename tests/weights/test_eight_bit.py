@@ -309,11 +309,14 @@ def test_it_is_refused_on_xla_alone(kind):
 
 
 def test_the_optimizers_own_load_casts_nothing():
+    def by_key(state):
+        return [sorted(entry.items()) for _, entry in sorted(state["updater"]["optimizer"]["state"].items())]
+
     updater = build(dtype=torch.float16)
     run(updater, batches(1))
     before = everything(updater)
     updater.optimizer.load_state_dict(through_a_file(updater.optimizer.state_dict()))
-    assert_identical(everything(updater)["updater"]["optimizer"], before["updater"]["optimizer"])
+    assert_identical(by_key(everything(updater)), by_key(before))
 
 
 def test_a_clip_by_value_frees_each_half_gradient_as_it_widens_it():

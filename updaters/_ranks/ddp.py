@@ -58,14 +58,17 @@ class DdpReducer(Reducer):
 
     group: "torch.distributed.ProcessGroup"
 
-    def __init__(self, wrappers: list[DistributedDataParallel], device: torch.device) -> None:
+    def __init__(
+        self, wrappers: list[DistributedDataParallel], replicated: list[nn.Module], device: torch.device
+    ) -> None:
+        """`replicated` are the modules whose wrappers are those of `replicate()`."""
         self.group = wrappers[0].process_group
         if len({tuple(torch.distributed.get_process_group_ranks(each.process_group)) for each in wrappers}) > 1:
             raise ValueError(
                 "model holds DistributedDataParallel modules on different process groups. Give each its own "
                 "optimizer and updater."
             )
-        weights = [weight for wrapper in wrappers for weight in wrapper.parameters()]
+        weights = [weight for module in (*wrappers, *replicated) for weight in module.parameters()]
         super().__init__(Ranks(mesh_groups(weights, [self.group]), device))
         self._wrappers, self._device = wrappers, device
         self._weights = [

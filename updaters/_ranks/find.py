@@ -52,7 +52,7 @@ def find_reducer(
             )
         return GroupReducer(group, model, device)
     if wrappers or replicated:
-        return DdpReducer([*wrappers, *map(wrapper_of, replicated)], device)
+        return DdpReducer([*wrappers, *map(wrapper_of, replicated)], replicated, device)
     ranks = Ranks(mesh_groups(weights, []), device)
     return FsdpReducer(ranks, sharded, device) if sharded else Reducer(ranks)
 
