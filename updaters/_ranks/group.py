@@ -1,21 +1,26 @@
 """`process_group`: data parallelism for a model that has no wrapper."""
 
+import secrets
 import zlib
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._base.scalars import Scalar
 from .._weights.parameters import Parameters
-from .averaging import average_gradients, refuse_sparse_over_nccl
-from .buckets import all_reduce_mean, broadcast, buckets
+from .averaging import refuse_sparse_over_nccl
+from .buckets import broadcast, buckets
+from .hosts import Hosts
 from .ranks import Ranks
 from .reducer import Reducer
+from .sender import Sender
 
 
 class GroupReducer(Reducer):
-    """No backward pass communicates. Each update averages all gradients, in the dtype that they have."""
+    """It decides which backward passes send their gradients: a window's last, or each if those go to their owners."""
 
     averages_half = True
     group: "dist.ProcessGroup"
@@ -24,6 +29,12 @@ class GroupReducer(Reducer):
         super().__init__(Ranks([group], device))
         self.group, self._device = group, device
         refuse_sparse_over_nccl(group, model, set(map(id, model.parameters())))
+        self._sender: Sender | None = None  # One rank alone has none.
+        # Its collectives could fall between ours in one way on this rank, and in another on the next.
+        self._communicates = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._sends = False  # Whether the coming backward pass does, or after it, whether it did.
+        self._held = False  # Whether the window has micro-batches that were not sent.
+        self._muted, self._muted_forward = 0, False
 
     @torch.inference_mode()  # Some buffer may have been made in it.
     def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
@@ -39,7 +50,8 @@ class GroupReducer(Reducer):
                 "run a lazy layer's first forward pass."
             )
         layout = repr([(each.shape, each.dtype, each.requires_grad) for each in tensors]).encode()
-        layouts = self.ranks.gather(torch.tensor([zlib.crc32(layout)], device=self._device)).flatten().tolist()
+        row = torch.tensor([zlib.crc32(layout), secrets.randbits(63)], device=self._device)
+        layouts, names = self.ranks.gather(row).T.tolist()
         if other := next((rank for rank, each in enumerate(layouts) if each != layouts[0]), None):
             raise ValueError(
                 f"process_group needs the same model on all ranks, but rank {other} of the group has other shapes, "
@@ -47,17 +59,55 @@ class GroupReducer(Reducer):
             )
         # An expanded buffer cannot be written to. Packed and sparse tensors are taken to come from one file.
         broadcast(((0, bucket) for bucket in buckets(filter(_can_copy, tensors))), self.group, self._device)
+        self._sender = Sender(parameters, self.group, Hosts(self.group, str(names[0])), self._device)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """It holds back the backward passes inside the block, or else the first one after it."""
+        self._muted, self._muted_forward = self._muted + 1, self._muted_forward or torch.is_grad_enabled()
+        try:
+            yield
+        finally:
+            self._muted -= 1
+
+    def before_backward(self, ends: bool) -> None:
+        muted, self._muted_forward = self._muted or self._muted_forward, False
+        if self._sender is not None:
+            self._sender.open(self.shows_gradients)
+            self._sends = (ends or self._sender.to_owners) and not muted
 
     def will_reduce(self) -> bool:
-        return False
+        return self._sends
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        if self._sender is None or not self._sends:
+            return nullcontext()
+        return self._sender.sending(wide=self._held, overlaps=not self._communicates)
+
+    def after_backward(self, widened: bool) -> None:
+        self._held = not self._sends
+
+    def multiply(self, factor: Scalar) -> None:
+        if self._sender is not None:
+            self._sender.multiply(factor)
 
     def owes_average(self, parameters: Parameters) -> bool:
-        return self.ranks.many
+        return self._sender is not None and not self._sends
 
     def average(self, parameters: Parameters, widened: bool) -> None:
-        parameters.refuse_frozen_gradients()
-        mean = partial(all_reduce_mean, group=self.group, device=self._device)
-        average_gradients(parameters, parameters.trained, mean, self.ranks.to_host, widened)
+        assert self._sender is not None
+        own_passes = not self._sender.is_open  # Those of the user, for `apply_gradients`.
+        self._sender.open(self.shows_gradients)
+        self._sender.send_all(wide=widened and not (own_passes and self._sender.to_owners))
+
+    def deliver(self) -> None:
+        if self._sender is not None:
+            self.scattered = self._sender.deliver(self.shows_gradients)
+
+    def reset(self, failed: bool) -> None:
+        self._sends = self._held = False
+        if self._sender is not None:
+            self._sender.reset()
 
 
 def _can_copy(tensor: Tensor) -> bool:

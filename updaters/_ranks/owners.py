@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain, zip_longest
 from operator import itemgetter
 from typing import Any
 
@@ -27,6 +28,9 @@ _REFUSALS = {
     "updater.save(folder) on every rank, or updater.close() to get the whole optimizer back.",
     "apply_closure": "apply_closure evaluates the model within a step, which shard_state rules out. Use apply.",
 }
+# A collective carries about this share of the trained weights' bytes, within the bounds that follow.
+_BUCKETS = 64
+_BUCKET_BYTES = 2**22, 2**27
 _SAVING_PART = ContextVar("saving_part", default=False)
 
 
@@ -50,9 +54,8 @@ class Owners(Placement):
                 f"{name_of(everything[tied[0]])} shares its memory with another parameter, and with shard_state one "
                 "would overwrite the other's step. Tie weights by assigning the same Parameter to both layers."
             )
-        for each in params:
-            assign_evenly(each, self.owners, self._count)
-        for optimizer in self._optimizers:
+        for optimizer, each in zip(self._optimizers, params, strict=True):
+            assign_evenly(each, self.owners, self._count, _cost_of_a_step(optimizer))
             hooks = getattr(optimizer, "_optimizer_state_dict_pre_hooks", None)
             if hooks is not None and _refuse_state_dict not in hooks.values():
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict, prepend=True)
@@ -87,7 +90,10 @@ class Owners(Placement):
             owned: dict[int | None, list[Tensor]] = {rank: [] for rank in (*range(self._count), None)}
             for storage in storages:
                 owned[self._owner(storage.param)].append(storage.param)
-            self._route = storages, [(rank, each) for rank in range(self._count) for each in buckets(owned[rank])]
+            limit = bucket_bytes(storages)
+            sends = [[(rank, each) for each in buckets(owned[rank], limit=limit)] for rank in range(self._count)]
+            # The owners take turns, so that a link carries weights in both directions at once.
+            self._route = storages, list(filter(None, chain.from_iterable(zip_longest(*sends))))
         broadcast(self._route[1], self._group, self._device)
 
     def fetch(self, storage: WeightStorage, read: Callable[[], Any]) -> Any:
@@ -128,18 +134,40 @@ class Owners(Placement):
         return self.owners[id(param)][1] if id(param) in self.owners else None
 
 
-def assign_evenly(params: Sequence[Tensor], owners: dict[int, tuple[Tensor, int]], ranks: int) -> None:
+def bucket_bytes(storages: Sequence[WeightStorage]) -> int:
+    """Small against the model, so that the buckets in flight do not undo what sharding saves."""
+    least, most = _BUCKET_BYTES
+    return min(max(sum(storage.param.nbytes for storage in storages) // _BUCKETS, least), most)
+
+
+def _cost_of_a_step(optimizer: Optimizer) -> Callable[[Tensor], int]:
+    return orthogonalising_cost if isinstance(optimizer, torch.optim.Muon) else Tensor.numel
+
+
+def orthogonalising_cost(matrix: Tensor) -> int:
+    """Newton-Schulz multiplies by a square of the shorter side, so it takes about `max * min**2`."""
+    return matrix.numel() * min(matrix.shape, default=1)
+
+
+def assign_evenly(
+    params: Sequence[Tensor], owners: dict[int, tuple[Tensor, int]], ranks: int, cost: Callable[[Tensor], int]
+) -> None:
     """Add to `owners` those of one optimizer's parameters that are not among them.
 
-    Each optimizer is split evenly by itself, since Muon takes far longer for each element than AdamW does. Its largest
-    portion goes to the rank that has least, so the ranks' totals never differ by more than one tensor.
+    Each optimizer is split by itself, since Muon takes far longer for each element than AdamW does. The portions
+    `cost` about the same, as far as memory allows: none exceeds the mean size by more than the largest tensor. The
+    largest portion goes to the rank that has least.
     """
-    new = {id(param): param for param in params if id(param) not in owners}
+    new = list({id(param): param for param in params if id(param) not in owners}.values())
+    room = sum(map(Tensor.numel, new)) / ranks + max(map(Tensor.numel, new), default=0)
     portions: list[list[Tensor]] = [[] for _ in range(ranks)]
-    sizes, totals = [0] * ranks, [0] * ranks
-    for param in sorted(new.values(), key=Tensor.numel, reverse=True):
-        portions[smallest := sizes.index(min(sizes))].append(param)
-        sizes[smallest] += param.numel()
+    costs, sizes, totals = [0] * ranks, [0] * ranks, [0] * ranks
+    for param in sorted(new, key=cost, reverse=True):
+        fullest = room - param.numel()
+        cheapest = min((at for at in range(ranks) if sizes[at] <= fullest), key=costs.__getitem__)
+        portions[cheapest].append(param)
+        costs[cheapest] += cost(param)
+        sizes[cheapest] += param.numel()
     for param, rank in owners.values():
         totals[rank] += param.numel()
     largest_first = sorted(zip(sizes, portions, strict=True), key=itemgetter(0), reverse=True)
