@@ -78,7 +78,7 @@ def test_the_shares_differ_by_at_most_the_largest_tensor():
         owners, count, sizes = {}, rng.randint(2, 9), []
         for _ in range(rng.randint(1, 4)):  # Several optimizers, or layers that thaw later.
             new = [torch.empty(rng.choice([1, 10, 100]) * rng.randint(1, 9)) for _ in range(rng.randint(1, 20))]
-            assign_evenly(new, owners, count)
+            assign_evenly(new, owners, count, torch.Tensor.numel)
             sizes += new
             for tensors in (new, sizes):
                 shares = [sum(x.numel() for x in tensors if owners[id(x)][1] == rank) for rank in range(count)]

@@ -63,7 +63,7 @@ def masters_on_all_ranks(patch):
 
 
 def one_owner(patch):
-    patch.setattr(owners, "assign_evenly", lambda params, table, _: table.update({id(x): (x, 0) for x in params}))
+    patch.setattr(owners, "assign_evenly", lambda params, table, *_: table.update({id(x): (x, 0) for x in params}))
 
 
 def no_average(patch):

@@ -14,7 +14,7 @@ from .._base.saved import check_like, read_all
 from .._base.scalars import Scalar, as_tensor, at_least, is_one, nonfinite, over, where
 from .._base.tensors import copy_for, is_dtensor
 from .._devices.traits import traits
-from .._ranks.reducer import Reducer
+from .._ranks.reducer import Reducer, Scattered
 from .._rules import rule_of
 from .._weights.parameters import Parameters
 from .backend import Backend
@@ -101,6 +101,7 @@ class Accumulator:
     ) -> None:
         """Run one backward pass into the window, which `ends` with it or not."""
         window, halves = self.window, self.parameters.halves
+        self.reducer.before_backward(ends)
         if weight is not None:
             self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
         # Half gradients need a float32 sum only where there are several.
@@ -114,8 +115,8 @@ class Accumulator:
         try:
             with (
                 phase("backward"),
-                self.reducer.backward_pass(),
                 _NOTHING if self.first_pass.done else self.first_pass.around_backward(),
+                self.reducer.backward_pass(),
                 self.first_pass.around_weighted_backward() if alone else _NOTHING,
                 widening_on_arrival(halves, backend.bucket) if on_arrival else _NOTHING,
             ):
@@ -152,20 +153,19 @@ class Accumulator:
         self._has_loss = loss is not None
         self._count(as_tensor(0.0, self._device, torch.float32) if loss is None else loss, 1.0)
 
-    def reduce(self, backend: Backend) -> None:
+    def reduce(self, backend: Backend) -> Scattered:
         """Average over the ranks what no wrapper has averaged in the backward pass."""
         self._gradients.release()
         self.reducer.before_update()
-        owes_average = self.reducer.owes_average(self.parameters)
-        widens = owes_average and (self._widened or not self.reducer.averages_half)
-        if widens:
-            widen_gradients(self.parameters.halves, backend.bucket)
-        if owes_average:
+        if self.reducer.owes_average(self.parameters):
             with phase("reduce"):
+                if not self.reducer.averages_half:
+                    widen_gradients(self.parameters.halves, backend.bucket)
                 separate_gradients(self.parameters.storages)
                 if self.window.weighted:
                     self._rescale_for(self.window.peak, backend, agree=True)
-                self.reducer.average(self.parameters, widens)
+                self.reducer.average(self.parameters, self._widened)
+        return self.reducer.deliver()
 
     def close(self, grads: ScaledGradients, order: float, measured: bool, checked: bool, pool_loss: bool) -> Update:
         """End the window. The gradients' norm is taken if it is to be `measured`, and `checked` for inf and NaN."""
@@ -263,11 +263,12 @@ class Accumulator:
         if window.count and not is_one(factor) and (agree or not keeps_unit):
             grads = ScaledGradients(self.parameters.storages, backend)
             (grads.multiply_in_graph if self.in_graph else grads.multiply)(factor)
+            self.reducer.multiply(factor)
 
     def _culprit(self, grads: ScaledGradients) -> Scalar:
-        """Of the tensors that are not finite on this rank, the last position in the model. Only shards need this."""
+        """Of the tensors that are not finite on this rank, the last position in the model. Others may not have it."""
         last: Scalar = -1
-        if self.reducer.ranks.many and any(is_dtensor(storage.param) for storage in grads.storages):
+        if grads.scattered.storages or (self.reducer.ranks.many and any(is_dtensor(x.param) for x in grads.storages)):
             self.parameters.name_storages(again=False)
             for storages, norms in grads.norms:
                 pinned = traits(norms.device).pins_memory

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from .._base.scalars import Scalar, as_tensor, is_one, times, wide_dtype
 from .._base.tensors import HALF, is_dtensor, safe_norm, shard_count
+from .._ranks.reducer import Scattered
 from .._weights.storage import WeightStorage
 from .backend import Backend
 from .sums import separate_gradients, widen_gradients
 
 _SMALLEST_FACTOR = 2.0**-126
+_ON_EVERY_RANK = Scattered()
 
 
 class Group(NamedTuple):
@@ -37,9 +39,15 @@ class ScaledGradients:
     together they cost one pass over the gradients, or none when the step takes the divisor along.
     """
 
-    def __init__(self, storages: Sequence[WeightStorage], backend: Backend, groups: Groups | None = None) -> None:
+    def __init__(
+        self,
+        storages: Sequence[WeightStorage],
+        backend: Backend,
+        groups: Groups | None = None,
+        scattered: Scattered = _ON_EVERY_RANK,
+    ) -> None:
         """`groups` are the gradients of these storages, if the caller has sorted them already."""
-        self.backend, self._released = backend, False
+        self.backend, self.scattered, self._released = backend, scattered, False
         self.divisor: Scalar = 1.0
         self.norms: list[tuple[list[WeightStorage], Tensor]] = []
         """Parameters with their norms, wherever one might not be finite."""
@@ -65,7 +73,7 @@ class ScaledGradients:
                 group.tensors.append(values)
 
     def part(self, storages: Sequence[WeightStorage]) -> "ScaledGradients":
-        part = ScaledGradients(storages, self.backend)
+        part = ScaledGradients(storages, self.backend, scattered=self.scattered)
         part.divisor = self.divisor
         return part
 
@@ -75,20 +83,21 @@ class ScaledGradients:
 
     @property
     def has_float64(self) -> bool:
-        return any(dtype in (torch.float64, torch.complex128) for _, dtype, _ in self.groups)
+        dtypes = {dtype for _, dtype, _ in self.groups} | {storage.dtype for storage in self.scattered.storages}
+        return torch.float64 in dtypes or torch.complex128 in dtypes
 
     def reported(self, norm: Scalar) -> Tensor:
         """A norm as users get it: a copy in float32, or in float64 if some gradient is."""
         return as_tensor(norm, self.backend.device, torch.float64 if self.has_float64 else torch.float32, copy=True)
 
     def local_norm(self, order: float) -> Scalar:
-        """The norm before the division. A shard counts once for each shard of its tensor, since ranks take a mean."""
+        """The norm before the division. The ranks take a mean, so what one in n of them has counts n times."""
         norms, device = [], self.backend.device
         for (_, _, shards), group in self.groups.items():
             joint, each = self.backend.measure(group.tensors, order, group.sizes, group.addresses)
             if each is not None:
                 self.norms.append((group.storages, each))
-            norms.append(times(self.backend.to_scalar(joint), shards ** (1 / order)))
+            norms.append(times(self.backend.to_scalar(joint), (shards * self.scattered.ranks) ** (1 / order)))
         if len(norms) == 1 and not isinstance(norms[0], Tensor):
             return norms[0]
         tensors = [as_tensor(norm, device, wide_dtype(device)) for norm in norms or [0.0]]

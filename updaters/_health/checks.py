@@ -72,7 +72,7 @@ class Checks:
     def before_step(self, grads: ScaledGradients, watch_every: int | None) -> Watch | None:
         """Returns what is to follow this update, if it is one to be watched."""
         window, self._windows = self._windows, self._windows + 1
-        if not grads.storages:
+        if not (grads.storages or grads.scattered.storages):
             self._parameters.check_attached()
             self._warner.once(
                 "no gradients",

@@ -26,7 +26,7 @@ class Watch:
     def __init__(self, grads: ScaledGradients, parameters: Parameters) -> None:
         self._backend, self._divisor, self._parameters = grads.backend, grads.divisor, parameters
         parameters.masters.merge()
-        self._watched = dict.fromkeys(grads.storages)
+        self._watched = dict.fromkeys(grads.scattered.storages or grads.storages)
         gradients = {x: grad for group in grads.groups.values() for x, grad in zip(*group[:2], strict=True)}
         self._gradient_norms = self._norms(gradients)
         self._weight_norms: ByStorage = {}
@@ -53,7 +53,7 @@ class Watch:
         table = torch.stack([row.get(storage, zero) for row in rows for storage in storages])
         if ranks.many and any(is_dtensor(storage.param) for storage in storages):
             table = ranks.gather(table).square().mean(0).sqrt()
-        elif self._parameters.placement.has_owners:  # Only the owner has measured a weight and its change.
+        elif self._parameters.placement.has_owners:  # Only the owner has measured all three.
             table = ranks.gather(table).amax(0)
         gradient, weight, change = table.view(len(rows), -1)
         names = tuple(storage.name if storage in self._watched else None for storage in storages)

@@ -15,7 +15,7 @@ from .averaging import refuse_sparse_over_nccl
 from .buckets import broadcast, buckets
 from .hosts import Hosts
 from .ranks import Ranks
-from .reducer import Reducer
+from .reducer import Reducer, Scattered
 from .sender import Sender
 
 
@@ -100,9 +100,8 @@ class GroupReducer(Reducer):
         self._sender.open(self.shows_gradients)
         self._sender.send_all(wide=widened and not (own_passes and self._sender.to_owners))
 
-    def deliver(self) -> None:
-        if self._sender is not None:
-            self.scattered = self._sender.deliver(self.shows_gradients)
+    def deliver(self) -> Scattered:
+        return Scattered() if self._sender is None else self._sender.deliver(self.shows_gradients)
 
     def reset(self, failed: bool) -> None:
         self._sends = self._held = False

@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.optimizers import is_second_order
+from .._base.scalars import Scalar
 from .._weights.parameters import Parameters
+from .._weights.storage import WeightStorage
 from .ranks import Ranks
+
+
+class Scattered(NamedTuple):
+    """An update's gradients, where each is on one of several ranks alone."""
+
+    storages: Sequence[WeightStorage] = ()
+    """All that have a gradient, on whichever rank."""
+    ranks: int = 1
 
 
 class Reducer:
@@ -18,7 +29,9 @@ class Reducer:
     gathers = False
     """Whether the model may show gathered copies in the place of its weights, until `reshard`."""
     averages_half = False
-    """Whether `average` takes the half gradients of a single micro-batch as they are."""
+    """Whether `average` takes half gradients as they are."""
+    shows_gradients = False
+    """Whether the user's code is to see every gradient, on every rank."""
     moves_gradients = False
     """Whether the wrapper may put copies in the place of an open window's gradients."""
     group: "torch.distributed.ProcessGroup | None" = None
@@ -58,6 +71,9 @@ class Reducer:
     def no_sync(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def before_backward(self, ends: bool) -> None:
+        """A backward pass is about to run, which `ends` its window or not."""
+
     def will_reduce(self) -> bool:
         """Whether the coming backward pass may mix the ranks' gradients, perhaps in a wrapper that is out of sight."""
         return self.ranks.many or self.ranks.has_unseen_ranks()
@@ -69,6 +85,9 @@ class Reducer:
     def after_backward(self, widened: bool) -> None:
         """Take note of a backward pass."""
 
+    def multiply(self, factor: Scalar) -> None:
+        """Multiply the window's gradients that have left `.grad`."""
+
     def before_update(self) -> None:
         """Runs before the first collective of an update."""
         self.reshard()
@@ -78,7 +97,11 @@ class Reducer:
         return False
 
     def average(self, parameters: Parameters, widened: bool) -> None:
-        """Average those gradients. `widened` says whether those of half weights are in float32."""
+        """Average those gradients. `widened` says whether those of half weights are to be averaged in float32."""
+
+    def deliver(self) -> Scattered:
+        """Put the averages in `.grad`, if they are not there yet."""
+        return Scattered()
 
     def reshard(self) -> None:
         """Drop gathered copies of the weights, which would hide the real ones or outlive a change to them."""

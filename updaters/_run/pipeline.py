@@ -56,6 +56,7 @@ def backward(run: Run, loss: Tensor, weight: Scalar | None, options: dict[str, A
     if fields.create_graph or any(map(is_second_order, run.optimizers)):
         options = {"create_graph": True, **options}
     weight = None if weight is None else run.device.sample_weight(weight)
+    run.reducer.shows_gradients = shows_gradients(fields)
     accumulator.add(loss, weight, options, run.backend(), ends_window)
 
 
@@ -65,12 +66,13 @@ def collect(run: Run, pool_loss: bool = False) -> Update:
     clips = fields.clip_value is not None
     accumulator.first_pass.check_update(run.scaler is not None or accumulator.window.mean or clips)
     run.parameters.masters.start_anew()
-    accumulator.reduce(backend)
+    run.reducer.shows_gradients = shown = shows_gradients(fields)
+    scattered = accumulator.reduce(backend)
     # A norm clip only changes the gradients' divisor. All else may replace the tensors before the step.
-    replaced = shows_gradients(fields) or fields.clip_fn not in (None, "norm") or fields.clip_params_fn is not None
+    replaced = shown or fields.clip_fn not in (None, "norm") or fields.clip_params_fn is not None
     untouched = not (pool_loss or accumulator.in_graph or replaced or run.parameters.parts)
     known = run.planner.checked_gradients() if untouched and backend.measures_in_float64 else None
-    grads = ScaledGradients(run.parameters.storages, backend, known)
+    grads = ScaledGradients(run.parameters.storages, backend, known, scattered)
     measured = fields.skip_nonfinite or clips or bool(fields.transforms)
     return accumulator.close(grads, fields.norm_type, measured, fields.skip_nonfinite, pool_loss)
 

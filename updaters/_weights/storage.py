@@ -39,7 +39,7 @@ class WeightStorage:
         """Its `.grad` is where the gradients of a window add up. For a half weight, that sum is float32."""
         self.optimizer = optimizer
         self.is_remote = is_remote
-        """Whether another rank keeps the precise value and the state. Until the step, the gradient is here too."""
+        """Whether another rank keeps the precise value and the state. The gradient may be here until the step."""
         self.parts = 1
         """For a plain tensor of which each rank has its own, the number of those ranks."""
         self.name, self.position = "", 0
