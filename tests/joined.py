@@ -25,6 +25,7 @@ from helpers import (
     values,
 )
 from updaters import UpdaterWarning
+from updaters._ranks import exchange, owners
 
 CALLS, STEPS, CLIP = 8, 3, 0.4
 
@@ -51,6 +52,17 @@ def sharded(model, mesh=None, **options):
         if not isinstance(module, nn.ParameterList):
             fully_shard(module, mesh=mesh, **options)
     return model
+
+
+@contextlib.contextmanager
+def small_buckets(size, relayed=False):
+    """For `process_group`, in bytes. With `relayed`, gradients take the way that they take on many ranks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exchange, "BUCKET_BYTES", size)
+        patch.setattr(owners, "_BUCKET_BYTES", (size, size))
+        if relayed:
+            patch.setattr(exchange, "_LARGEST_INFLOW", 0)
+        yield
 
 
 def share_of(rank, weighted):

@@ -19,7 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import resident
-from .sharded import Collectives, Run, Way, check_agreement
+from .counting import Operators
+from .sharded import Run, Way, check_agreement
 from .workloads import Workload
 
 RATE = 1e9 / 8
@@ -108,7 +109,7 @@ def on_the_wire(setup: resident.Setup, ways: dict[str, Way]) -> dict[str, tuple[
     for name, way in ways.items():
         run = Run(setup.workload(), way).train(2)
         before = _sent_by_all()
-        with Collectives() as seen:
+        with Operators() as seen:
             run.train(1)
-        found[name] = len(seen.calls), (_sent_by_all() - before) / unit
+        found[name] = seen.count("c10d."), (_sent_by_all() - before) / unit
     return found

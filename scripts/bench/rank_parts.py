@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from . import resident, sharded
+from . import link, planned, resident, sharded
 from .on_ranks import can_start, on_ranks
 from .sharded import Way
 from .tables import table
@@ -16,6 +16,14 @@ from .timing import spread
 from .workloads import Workload, tiny_mlp
 
 SHARDED = Way(shard_state=True)
+GROUP, OWNERS = Way(wraps=False), Way(shard_state=True, wraps=False)
+WAYS = {
+    "DDP": Way(),
+    "DDP, shard_state": SHARDED,
+    "FSDP2": Way(fsdp=True),
+    "process_group": GROUP,
+    "process_group, shard_state": OWNERS,
+}
 
 
 def sharded_memory(args: Namespace) -> None:
@@ -24,11 +32,14 @@ def sharded_memory(args: Namespace) -> None:
     setup, rows = resident.Setup(args.device, torch.bfloat16, args.layers), []
     for name, count, way in (
         ("AdamW, DDP", 4, Way()),
-        ("AdamW, DDP, shard_state", 2, SHARDED),
         ("AdamW, DDP, shard_state", 4, SHARDED),
-        ("AdamW, process_group, shard_state", 4, replace(SHARDED, wraps=False)),
         ("AdamW, DDP, shard_state, 8 bits", 4, replace(SHARDED, state_bits=8)),
-        ("AdamW, process_group, shard_state, 8 bits", 4, replace(SHARDED, state_bits=8, wraps=False)),
+        ("AdamW, process_group", 4, GROUP),
+        ("AdamW, process_group, shard_state", 2, OWNERS),
+        ("AdamW, process_group, shard_state", 4, OWNERS),
+        ("AdamW, process_group, shard_state, accum_steps=4", 4, replace(OWNERS, accum_steps=4)),
+        ("AdamW, process_group, shard_state, 8 bits", 4, replace(OWNERS, state_bits=8)),
+        ("AdamW, process_group, shard_state, 8 bits, accum_steps=4", 4, replace(OWNERS, state_bits=8, accum_steps=4)),
         ("Muon", 1, Way(muon=True, wraps=False)),
         ("Muon, 8 bits", 1, Way(muon=True, state_bits=8, wraps=False)),
         ("Muon, process_group, shard_state, 8 bits", 4, Way(True, 8, muon=True, wraps=False)),
@@ -59,15 +70,54 @@ def sharded_speed(args: Namespace) -> None:
     table("The update phase under DDP, with float32 weights.", ["", "ranks", "", "ms", "shard_state over this"], rows)
 
 
+def slow_link(args: Namespace) -> None:
+    if not link.can_measure(args.device):
+        return
+    with link.preloaded():
+        times = on_ranks(partial(link.step_times, WAYS, 2 * args.layers, args.rounds), 2, args.device)[0]
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    rows = [
+        [x, f"{y:.2f}", f"{min(times[x]):.2f} to {max(times[x]):.2f}", f"{y / medians['DDP']:.2f}"]
+        for x, y in medians.items()
+    ]
+    title = f"A step on 2 ranks that each send 1 Gbit/s, with {2 * args.layers} sleeping bfloat16 layers of 2 million."
+    table(title, ["", "seconds", "range", "over DDP's"], rows)
+
+
 def collectives(args: Namespace) -> None:
+    if not link.can_measure(args.device):
+        return
+    setup, counts = resident.Setup(args.device, torch.bfloat16, max(args.layers // 6, 1)), (2, 4, 8)
+    with link.preloaded():
+        found = [on_ranks(partial(link.on_the_wire, setup, WAYS), count, args.device)[0] for count in counts]
+    rows = [[name, *(f"{each[name][1]:.2f} in {each[name][0]}" for each in found)] for name in WAYS]
+    title = (
+        f"An update of {sum(setup.sizes()) / 1e6:.0f} million parameters: the bytes on the wire, in models * (N - 1)"
+    )
+    table(f"{title}, and in how many collectives.", ["", *(f"{count} ranks" for count in counts)], rows)
+
+
+def host_on_ranks(args: Namespace) -> None:
+    if not can_start(2, args.device):
+        return
+    ways = {"one rank alone": Way(wraps=False, alone=True), **{x: WAYS[x] for x in WAYS if x != "FSDP2"}}
+    times = on_ranks(partial(sharded.host_times, args.device, ways, 7 * args.rounds), 2, args.device)[0]
+    rows = [[x, spread(times[x]), f"{statistics.median(times[x]) / statistics.median(times['DDP']):.2f}"] for x in ways]
+    table("The host's time in apply, for 300 tiny tensors on 2 ranks.", ["", "ms", "over DDP's"], rows)
+
+
+def large_models(args: Namespace) -> None:
     rows = []
-    for count in filter(partial(can_start, device=args.device), (2, 4)):
-        for layers, width in ((2, 640), (32, 160), (args.layers, 768)):
-            setup = resident.Setup(args.device, torch.bfloat16, layers, width)
-            calls, ratio = on_ranks(partial(sharded.traffic, setup, SHARDED), count, args.device)[0]
-            rows.append([count, f"{sum(setup.sizes()) / 1e6:.0f}", len(setup.sizes()), calls, f"{ratio:.4f}"])
-    header = ["ranks", "million parameters", "tensors", "calls", "bytes over the weights'"]
-    table("The collectives of an update with shard_state, beyond the gradients' average.", header, rows)
+    for name, shapes in planned.MODELS.items():
+        for count in (8, 64):
+            plans = {
+                "DDP, or process_group": planned.ddp(shapes.weights(), count),
+                "process_group, shard_state": planned.owners(shapes.weights(), count),
+                "FSDP2": planned.fsdp(shapes, count),
+            }
+            rows += [[name, count, x, *(f"{y / 1e9:.1f}" for y in plan[:3]), plan[3]] for x, plan in plans.items()]
+    header = ["", "GPUs", "", "memory, GB", "sent by a rank, GB", "on the busiest links, GB", "collectives"]
+    table("Worked out, and not measured: an update of bfloat16 weights with AdamW.", header, rows)
 
 
 def replica_check(args: Namespace) -> None:
@@ -88,4 +138,4 @@ def replica_check(args: Namespace) -> None:
     print(f"\nStalls of UpdaterCuda with shard_state in updates 2 to 101, on each rank: {stalls}")
 
 
-PARTS = sharded_memory, sharded_speed, collectives, replica_check
+PARTS = sharded_memory, sharded_speed, slow_link, collectives, host_on_ranks, large_models, replica_check

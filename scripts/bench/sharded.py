@@ -2,17 +2,18 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from updaters import Updater, UpdaterCuda, create_updater
 
@@ -35,31 +36,44 @@ class Way:
     ns_steps: int = 5
     zero: bool = False
     """torch's ZeroRedundancyOptimizer with a fused step, in a plain loop."""
+    fsdp: bool = False
+    """FSDP2 around each layer, in the place of DDP."""
+    alone: bool = False
+    """With neither a wrapper nor `process_group`."""
+    accum_steps: int = 1
 
 
 class Run:
     def __init__(self, workload: Workload, way: Way, create: Callable[..., Updater] = create_updater) -> None:
-        self.workload, self.parameters = workload, list(workload.model.parameters())
-        self.model = (
-            DistributedDataParallel(workload.model, gradient_as_bucket_view=True) if way.wraps else workload.model
-        )
+        self.workload, self.model, self.accum_steps = workload, _wrapped(workload.model, way), way.accum_steps
+        self.parameters = list(self.model.parameters())
         self.update: Callable[[Tensor], object]
         if way.zero:
             zero = ZeroRedundancyOptimizer(self.parameters, torch.optim.AdamW, lr=LR, fused=True)
             self.update = plain_loop(self.model, zero).update
             return
-        group = None if way.wraps else dist.group.WORLD
+        group = None if way.wraps or way.alone else dist.group.WORLD
         fields = {"shard_state": way.shard_state, "state_bits": way.state_bits, "process_group": group}
-        self.updater = create(self.model, _optimizers(self.parameters, way), clip_value=CLIP, **fields)
+        optimizers = _optimizers(self.parameters, way)
+        self.updater = create(self.model, optimizers, clip_value=CLIP, accum_steps=way.accum_steps, **fields)
         self.update = self.updater.apply
 
     def loss(self) -> Tensor:
         return self.workload.loss(self.model)
 
     def train(self, updates: int = 3) -> "Run":
-        for _ in range(updates):
+        for _ in range(updates * self.accum_steps):
             self.update(self.loss())
         return self
+
+
+def _wrapped(model: nn.Module, way: Way) -> nn.Module:
+    if not way.fsdp:
+        return DistributedDataParallel(model, gradient_as_bucket_view=True) if way.wraps else model
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh)
+    return model
 
 
 def _optimizers(parameters: list[nn.Parameter], way: Way) -> list[torch.optim.Optimizer]:
@@ -82,7 +96,7 @@ def peaks(setup: resident.Setup, way: Way) -> tuple[float, float]:
 def update_times(setup: resident.Setup, ways: dict[str, Way], rounds: int) -> dict[str, list[float]]:
     """In each round every way takes one update, in an order that all ranks share. The slowest rank counts."""
     start, runs = setup.workload().model, {name: Run(setup.workload(), way).train(2) for name, way in ways.items()}
-    _check_agreement(start.parameters(), runs)
+    check_agreement(start.parameters(), runs)
     times, order, chance = {name: list[float]() for name in ways}, list(ways), random.Random(0)
     with backward_clock(setup.device) as backwards:
         for _ in range(rounds):
@@ -98,34 +112,28 @@ def update_times(setup: resident.Setup, ways: dict[str, Way], rounds: int) -> di
     return times
 
 
-def _check_agreement(initial: Iterable[Tensor], runs: dict[str, Run]) -> None:
-    start = nn.utils.parameters_to_vector(initial).detach().float()
-    (first, expected), *others = [(x, nn.utils.parameters_to_vector(runs[x].parameters).detach() - start) for x in runs]
+def check_agreement(initial: Iterable[Tensor], runs: dict[str, Run]) -> None:
+    def joined(weights: Iterable[Tensor]) -> Tensor:
+        return nn.utils.parameters_to_vector(x.full_tensor() if isinstance(x, DTensor) else x for x in weights).detach()
+
+    start = joined(initial).float()
+    (first, expected), *others = [(name, joined(run.parameters) - start) for name, run in runs.items()]
     for name, moved in others:
         if not (error := ((moved - expected).norm() / expected.norm()).item()) < 0.02:
             raise RuntimeError(f"The weights of {name} differ from those of {first} by {error:.1%}.")
 
 
-class Collectives(TorchDispatchMode):
-    """Records each collective, with the bytes of its first argument. Of a gather it is the result."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[str, int]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "c10d":
-            self.calls.append((func.__name__, sum(each.nbytes for each in tree_leaves(args[0]))))
-        return func(*args, **kwargs or {})
-
-
-def traffic(setup: resident.Setup, way: Way) -> tuple[int, float]:
-    """The calls of one update beyond the gradients' average, and their bytes over those of the weights."""
-    run = Run(setup.workload(), way).train(2)
-    with Collectives() as seen:
-        run.train(1)
-    sizes = [size for name, size in seen.calls if not name.startswith("allreduce")]
-    return len(sizes), sum(sizes) / sum(each.nbytes for each in run.parameters)
+def host_times(device: torch.device, ways: dict[str, Way], rounds: int) -> dict[str, list[float]]:
+    """The CPU time of `apply` on 300 tiny tensors, with the backward pass and without the backend's threads."""
+    runs = {name: Run(tiny_mlp(device, 149), way, UpdaterCuda).train(3) for name, way in ways.items()}
+    times = {name: list[float]() for name in ways}
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(rounds):
+            for name, run in runs.items():
+                loss, begin = run.loss(), time.thread_time()
+                run.update(loss)
+                times[name].append(time.thread_time() - begin)
+    return times
 
 
 def replica_check(build: Callable[[], Workload], way: Way, rounds: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 64
 CLIPS = {None: None, "norm": 0.3, "value": 0.004, "agc": 0.01, "callable": 0.3, "chosen": 0.1}
@@ -23,11 +24,16 @@ class Net(nn.Module):
         self.right.weight = self.left.weight
         self.rare, self.never = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(2))
         self.bfloat16().float()  # So that every dtype starts from the same values.
+        self.reentrant = None
+        """With True or False, the layers are checkpointed in that way."""
 
     def forward(self, inputs, rare):
         hidden = self.first(inputs).tanh()
         for layer in (self.left, self.inner, self.right):
-            hidden = hidden + layer(hidden).tanh()
+            plain = self.reentrant is None or not hidden.requires_grad
+            hidden = (
+                hidden + (layer(hidden) if plain else checkpoint(layer, hidden, use_reentrant=self.reentrant)).tanh()
+            )
         return self.last(hidden) * self.rare if rare else self.last(hidden)
 
 

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from helpers import Kind, Spy, Weights, assert_identical, net, plain_sgd, push, stepped, values
-from joined import CLIP, STEPS, Branched, check, no_warnings, sharded, train
+from joined import CLIP, STEPS, Branched, check, no_warnings, sharded, small_buckets, train
 from updaters import Updater, UpdaterCudaWithScaler, UpdaterWithScaler, create_updater
-from updaters._ranks import buckets
 
 KINDS = [Kind(Updater, "cpu"), Kind(UpdaterCudaWithScaler, "cpu")]
 
@@ -98,15 +97,14 @@ def on_ranks_buckets():
     model, rank, sent = Weights(torch.zeros(30, 20), *[torch.zeros(40).bfloat16()] * 30), dist.get_rank(), []
     if rank:
         model.w[0].data = torch.zeros(20, 30).T
-    updater = Updater(model, plain_sgd()(model.parameters()), process_group=dist.group.WORLD)
     grads = [torch.arange(600.0).view(30, 20) * rank, None if rank else 2.0, *[rank * 2.0] * 29]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "_BUCKET_BYTES", 1000)
+    with small_buckets(1000):
+        updater = Updater(model, plain_sgd()(model.parameters()), process_group=dist.group.WORLD)
         with Spy(lambda name, args: sent.append(args["tensors"][0].nbytes) if "allreduce" in name else None):
             push(updater, *grads)
         model(*grads).backward()
         updater.apply_gradients()
-    assert sorted(sent) == [31 * 4, 480, 960, 960, 2400]
+    assert sent == [960, 960, 480, 2400, 2 * 31 + 4 * 4]  # The last is what the hosts tell each other.
     assert_identical(list(model.w), [-torch.arange(600.0).view(30, 20), *[torch.full((40,), -2.0).bfloat16()] * 30])
 
 

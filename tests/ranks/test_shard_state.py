@@ -21,7 +21,7 @@ from folders import DATA, STORAGES, Net, adamw
 from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push
 from joined import no_warnings, sharded
 from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, create_updater
-from updaters._ranks.owners import assign_evenly
+from updaters._ranks.owners import assign_evenly, orthogonalising_cost
 from updaters._ranks.shardable import _PER_TENSOR
 
 
@@ -34,8 +34,9 @@ def build(storage="plain", shard_state=True, optimizer=adamw, cls=Updater, group
     )
 
 
-def train(updater, count=3, seed=None):
-    for batch in batches(count, seed=dist.get_rank() if seed is None else seed):
+def train(updater, count=3, seed=0):
+    """All ranks get the same batches, whose mean has the same bits whether or not it is taken on an owner."""
+    for batch in batches(count, seed=seed):
         updater.apply(loss_of(updater.model, batch))
     updater.flush()
     return updater
@@ -85,6 +86,32 @@ def test_the_shares_differ_by_at_most_the_largest_tensor():
                 assert max(shares) - min(shares) <= max(x.numel() for x in tensors)
 
 
+def test_muons_matrices_are_split_by_their_cost_as_far_as_memory_allows():
+    def split(shapes, count):
+        matrices, owners = [torch.empty(shape, device="meta") for shape in shapes], {}
+        assign_evenly(matrices, owners, count, orthogonalising_cost)
+        return [[tuple(x.shape) for x, owner in owners.values() if owner == rank] for rank in range(count)]
+
+    square, flat = (64, 64), (16, 256)  # They are of one size, and the first costs four times as much.
+    assert [each.count(square) for each in split([square, flat] * 4, 2)] == [2, 2]
+    assert sorted(map(len, split([square, *[(1, 4096)] * 9], 2))) == [4, 6]
+    for rng in map(random.Random, range(100)):
+        shapes, count = [(rng.randint(1, 99), rng.randint(1, 99)) for _ in range(rng.randint(1, 40))], rng.randint(2, 9)
+        sizes = [[rows * columns for rows, columns in each] for each in split(shapes, count)]
+        assert max(map(sum, sizes)) <= sum(map(sum, sizes)) / count + max(rows * columns for rows, columns in shapes)
+
+
+def on_ranks_muons_owners():
+    model = Weights(*[torch.ones(8, 8), torch.ones(2, 32)] * 2)
+    updater = build(model=model, optimizer=torch.optim.Muon)
+    push(updater, *[1.0] * 4)
+    assert sorted(x.shape for x in compress(model.w, has_state(updater))) == [(2, 32), (8, 8)]
+
+
+def test_each_rank_gets_as_much_to_orthogonalise(two):
+    two(on_ranks_muons_owners)
+
+
 def on_ranks_one_owner(storage):
     updater = train(build(storage))
     assert [sum(each) for each in zip(*everyones(has_state(updater)), strict=True)] == [1] * 7
@@ -118,9 +145,8 @@ def on_ranks_known_optimizers(library, folder):
             return updater
 
         def new(shard_state, make=make):
-            return build(
-                optimizer=make, shard_state=shard_state, model=Weights(torch.ones(4, 3), torch.eye(5)), fuse=False
-            )
+            model, all_reduced = Weights(torch.ones(4, 3), torch.eye(5)), [lambda _: None]  # Both then round alike.
+            return build(optimizer=make, shard_state=shard_state, model=model, fuse=False, transforms=all_reduced)
 
         first, resumed = run(new(True), range(3)), new(True)
         first.save(folder)
@@ -356,7 +382,7 @@ def test_a_run_moves_to_fsdp2_and_back(two, storage, tmp_path):
 def on_ranks_frozen(storage, folder):
     updaters = [train(each) for each in both(storage, accum_steps=2)]
     for updater in updaters:  # It is frozen while it has a gradient, so it takes one more step.
-        updater.apply(loss_of(updater.model, DATA[dist.get_rank()]))
+        updater.apply(loss_of(updater.model, DATA[0]))
         updater.model.up.requires_grad_(False)
         train(updater)
     assert_identical(*map(outcome, updaters))
@@ -403,7 +429,7 @@ def on_ranks_collectives(cls):
         push(updater, *[1.0] * count)
         with Spy(lambda name, args: seen.append((name, args.get("tensors"))) if name.startswith("c10d") else None):
             push(updater, *[gradient] * count)
-        assert {x[0].dtype for _, x in seen if x} == {torch.bfloat16}
+        assert {x[0].dtype for name, x in seen if "broadcast" in name} == {torch.bfloat16}
         return [(name.split(".")[1], x[0].nbytes if "broadcast" in name else None) for name, x in seen]
 
     assert calls(2) == calls(60)
@@ -448,7 +474,7 @@ def on_ranks_from_zero():
     zero = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.AdamW, lr=0.01, eps=1e-4)
 
     def step():
-        loss_of(model, batches(1, seed=dist.get_rank())[0]).backward()
+        loss_of(model, batches(1, seed=0)[0]).backward()
         zero.step()
         zero.zero_grad()
 

@@ -10,7 +10,7 @@ from broken import on_matrices
 from updaters import Updater, create_updater
 from updaters._health.replicas import ReplicaCheck
 from updaters._kernels import native
-from updaters._ranks import group, owners
+from updaters._ranks import exchange, owners
 from updaters._run import pipeline, run
 from updaters._selftest import cases, check, speed
 from updaters._selftest.machine import find_machine
@@ -68,7 +68,7 @@ def one_owner(patch):
 
 def no_average(patch):
     only(patch, "bf16-true", "kernels", cases.DDP, cases.GROUP)
-    patch.setattr(group, "all_reduce_mean", lambda tensors, group, device: None)
+    patch.setattr(exchange.OwnerExchange, "_add_up", lambda self, target, rows: target.add_(rows[self._rank]))
 
 
 def no_skip(patch):

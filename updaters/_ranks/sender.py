@@ -103,7 +103,9 @@ class Sender:
         if self.to_owners is not self._laid_out[1]:
             owners = self._parameters.placement.owners
             self._exchange = (
-                OwnerExchange(self._group, self._device, owners) if self.to_owners else Exchange(self._group, self._device)
+                OwnerExchange(self._group, self._device, owners)
+                if self.to_owners
+                else Exchange(self._group, self._device)
             )
         if self.to_owners:
             self._exchange.limit = bucket_bytes(trained)
@@ -124,7 +126,10 @@ class Sender:
         if not (count := len(trained)):
             return [], []
         grads = gradients(trained)
-        dense = [id(x.param) in sent or (grad is not None and not grad.is_sparse) for x, grad in zip(trained, grads, strict=True)]
+        dense = [
+            id(x.param) in sent or (grad is not None and not grad.is_sparse)
+            for x, grad in zip(trained, grads, strict=True)
+        ]
         left = [grad is not None for grad in grads]
         agreed = self._hosts.union(bytes(dense) + bytes(left) + self._times.tobytes())
         self._agreed_times = array("I", agreed[2 * count :])
