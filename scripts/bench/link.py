@@ -1,4 +1,4 @@
-"""The link between gloo ranks: the bytes on the wire, and a step's time where the link is slow. It needs Linux and cc."""
+"""The link between gloo ranks: the bytes on the wire, and a step's time where it is slow. It needs Linux and cc."""
 
 import ctypes
 import os

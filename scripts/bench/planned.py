@@ -1,4 +1,4 @@
-"""Memory and traffic of large models on many GPUs, worked out from the tensors' shapes and the library's own buckets."""
+"""Memory and traffic of large models on many GPUs, worked out from their shapes and the library's own buckets."""
 
 from types import SimpleNamespace
 from typing import Any, NamedTuple

@@ -31,8 +31,9 @@ def sending(events):
     """Adds to `events` the dtype of each bucket of gradients that leaves."""
 
     def look(name, arguments):
-        if "alltoall" in name or ("allreduce" in name and arguments["tensors"][0].is_floating_point()):
-            events.append((arguments.get("tensors") or [arguments["input"]])[0].dtype)
+        if "alltoall" in name or "allreduce" in name:
+            dtype = (arguments.get("tensors") or [arguments["input"]])[0].dtype
+            events.extend([dtype] if dtype.is_floating_point else [])
 
     return Spy(look)
 

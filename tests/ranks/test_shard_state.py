@@ -385,7 +385,7 @@ def on_ranks_frozen(storage, folder):
         updater.apply(loss_of(updater.model, DATA[0]))
         updater.model.up.requires_grad_(False)
         train(updater)
-    assert_identical(*map(outcome, updaters))
+    torch.testing.assert_close(*map(outcome, updaters))  # An owner adds the micro-batches in another order.
     assert_identical(*everyones(outcome(updaters[0])))
     updaters[0].save(folder)
     model = Net(dtype=STORAGES[storage][0])
@@ -395,7 +395,7 @@ def on_ranks_frozen(storage, folder):
     assert [sum(each) for each in zip(*everyones(has_state(resumed)), strict=True)] == [1] * 7
     for updater in (resumed, updaters[1]):
         updater.model.up.requires_grad_(True)
-    assert_identical(outcome(train(resumed)), outcome(train(updaters[1])))
+    torch.testing.assert_close(outcome(train(resumed)), outcome(train(updaters[1])))
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -429,17 +429,17 @@ def on_ranks_collectives(cls):
         push(updater, *[1.0] * count)
         with Spy(lambda name, args: seen.append((name, args.get("tensors"))) if name.startswith("c10d") else None):
             push(updater, *[gradient] * count)
-        assert {x[0].dtype for name, x in seen if "broadcast" in name} == {torch.bfloat16}
+        assert {x[0].dtype for name, x in seen if "broadcast" in name} <= {torch.bfloat16}
         return [(name.split(".")[1], x[0].nbytes if "broadcast" in name else None) for name, x in seen]
 
-    assert calls(2) == calls(60)
-    assert [size for _, size in calls(2) if size] == [600, 600]
-    assert (calls(2, torch.nan) == calls(2)) == (cls is not Updater)
+    assert calls(3) == calls(60)
+    assert [size for _, size in calls(3) if size] == [400] * 3
+    assert (calls(3, torch.nan) == calls(3)) == (cls is not Updater)
 
 
 @pytest.mark.parametrize("cls", [Updater, UpdaterCudaWithScaler])
-def test_the_weights_are_sent_once_and_a_host_that_runs_ahead_sends_them_after_a_skip(two, cls):
-    two(on_ranks_collectives, cls)
+def test_the_weights_are_sent_once_and_a_host_that_runs_ahead_sends_them_after_a_skip(three, cls):
+    three(on_ranks_collectives, cls)
 
 
 def on_ranks_too_large():

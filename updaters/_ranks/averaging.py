@@ -16,19 +16,17 @@ def average_gradients(
     storages: list[WeightStorage],
     average: Callable[[list[Tensor]], None],
     to_host: Callable[[Tensor], Tensor],
-    widened: bool = True,
 ) -> None:
     """Average over the ranks. A gradient that some ranks lack counts as 0 there; one that all lack stays None.
 
-    `average` works in place on a list of tensors. Unless they are `widened`, the gradients of half weights are half.
+    `average` works in place on a list of tensors. The gradients of half weights have been widened.
     """
     if not storages:
         return
     absent = [grad is None for grad in gradients(storages)]
     sparse = _stay_sparse([x for x in storages if x in parameters.sparse], average) if parameters.sparse else ()
     for storage in compress(storages, absent):
-        dtype = storage.gradient_dtype if widened else getattr(storage.param, "grad_dtype", None)
-        zeros = torch.zeros_like(storage.param, dtype=dtype)
+        zeros = torch.zeros_like(storage.param, dtype=storage.gradient_dtype)
         storage.grad = zeros.to_sparse(1) if storage in sparse else zeros
     grads = [grad for grad in gradients(storages) if grad is not None]
 

@@ -41,15 +41,15 @@ def buckets(
 
 
 class InFlight:
-    """Collectives that have been started, each with what is to follow it. A new one waits until `limit` are left.
+    """Collectives that have been started, each with what is to follow it. Only `limit` of them are left running.
 
     That depends on their number alone and never on timing, so what follows may itself start a collective.
     """
 
     def __init__(self, limit: float) -> None:
-        self._limit, self._running = limit, deque[tuple[Any, Callable[[], object] | None]]()
+        self._limit, self._running = limit, deque[tuple[Any, Iterable[Callable[[], object]]]]()
 
-    def add(self, work: Any, then: Callable[[], object] | None = None) -> None:
+    def add(self, work: Any, *then: Callable[[], object]) -> None:
         self._running.append((work, then))
         self.wait(self._limit)
 
@@ -57,8 +57,8 @@ class InFlight:
         while len(self._running) > left:
             work, then = self._running.popleft()
             work.wait()
-            if then is not None:
-                then()
+            for each in then:
+                each()
 
 
 def all_reduce_mean(tensors: list[Tensor], group: "dist.ProcessGroup", device: torch.device) -> None:
@@ -82,17 +82,24 @@ def broadcast(sends: Iterable[tuple[int, list[Tensor]]], group: "dist.ProcessGro
     """
     rank, in_place, packed = dist.get_rank(group), InFlight(math.inf), InFlight(1)
     for source, bucket in sends:
-        first = bucket[0]
-        if source == rank or (len(bucket) == 1 and first.is_contiguous()):
-            flat = _flatten(bucket, device)
-        else:
-            flat = torch.empty(sum(map(Tensor.numel, bucket)), dtype=first.dtype, device=device)
+        flat = _flatten(bucket, device) if source == rank else _room_for(bucket, device)
         sent = flat if flat.dtype in DTYPES else flat.view(torch.uint8)  # Every backend knows bytes.
         work = dist.broadcast(sent, group=group, group_src=source, async_op=True)
-        flight = in_place if flat.data_ptr() == first.data_ptr() else packed
+        flight = in_place if flat.data_ptr() == bucket[0].data_ptr() else packed
         flight.add(work, partial(_unpack, bucket, flat, changed=source != rank))
     packed.wait()
     in_place.wait()
+
+
+def swap(turns: Iterable[tuple[list[Tensor], list[Tensor]]], group: "dist.ProcessGroup", device: torch.device) -> None:
+    """For two ranks. In each turn a bucket goes out and another comes in. Broadcasts would use half of the link."""
+    flight = InFlight(1)
+    for mine, theirs in turns:
+        sent, received = _flatten(mine, device), _room_for(theirs, device)
+        into, out_of = ([each.nbytes * (rank != group.rank()) for rank in range(2)] for each in (received, sent))
+        work = dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), into, out_of, group, True)
+        flight.add(work, partial(_unpack, theirs, received, changed=True), partial(_unpack, mine, sent, changed=False))
+    flight.wait()
 
 
 def free(buffer: Tensor) -> None:
@@ -102,6 +109,12 @@ def free(buffer: Tensor) -> None:
 
 def _flatten(bucket: list[Tensor], device: torch.device) -> Tensor:
     return _flatten_dense_tensors(bucket).resolve_conj().data.to(device)
+
+
+def _room_for(bucket: list[Tensor], device: torch.device) -> Tensor:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        return _flatten(bucket, device)
+    return torch.empty(sum(map(Tensor.numel, bucket)), dtype=bucket[0].dtype, device=device)
 
 
 def _unpack(bucket: list[Tensor], flat: Tensor, changed: bool) -> None:

@@ -30,7 +30,7 @@ class Hosts:
     def _through_store(self, store: "dist.Store", bits: bytes) -> bytes:
         """The last rank to arrive works out the answer, and clears away the round before."""
         self._round += 1
-        store.append("bits", bits.hex() + " ")
+        store.append("bits", bits.hex() + " ")  # type: ignore[attr-defined]
         if store.add("arrivals", 1) == self._round * self._group.size():
             merged = reduce(or_, (int(each, 16) for each in store.get("bits").split()))
             store.delete_key("bits")
