@@ -78,7 +78,7 @@ def on_ranks_tied_and_sparse(second_rank_looks_up):
     model = nn.ModuleList([nn.Embedding(2, 1, sparse=True), nn.Linear(1, 1)])
     nn.init.zeros_(table := model[0].weight)
     updater = Updater(model, plain_sgd()(model.parameters()), process_group=dist.group.WORLD)
-    looked_up = model[0](torch.tensor([0])).sum()
+    looked_up = (model[0](torch.tensor([0])) * 1).sum()
     others = looked_up if second_rank_looks_up else model[1].bias.sum()
     updater.apply(others if dist.get_rank() else looked_up + (2 * table).sum())
     assert values(table) == [[-2.0 if second_rank_looks_up else -1.5], [-1.0]]

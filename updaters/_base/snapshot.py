@@ -81,7 +81,9 @@ class Snapshot:
         for tensor, before in self._tensors:
             if tensor.device == skip.device:
                 tensor.copy_(torch.where(skip, before, tensor))
-        return self._on_host([pair for pair in self._tensors if pair[0].device != skip.device])
+        return self._on_host(
+            [(x, old) for x, old in self._tensors if x.device != skip.device and not torch.equal(x, old)]
+        )
 
     def unchanged(self, tensors: list[Tensor]) -> bool:
         """Whether these tensors still have their recorded values on this rank. This waits for the device."""

@@ -114,10 +114,9 @@ def copy_for(value: Tensor, param: Tensor, dtype: torch.dtype | None = None) -> 
 
 def merged(half: Tensor, master: Tensor, out: Tensor | None = None) -> Tensor:
     """The master where it still rounds to the half weight. Elsewhere someone wrote to the weight, and that counts."""
-    rounded, weight = master.to(half.dtype), half
-    if traits(half.device).records_graph:  # A compiler may skip a rounding unless its bits are looked at.
-        rounded, weight = rounded.view(torch.int16), half.view(torch.int16)
-    return torch.where(rounded == weight, master, half.float(), out=out)
+    rounded = master.to(half.dtype)
+    traits(half.device).keep_rounding(rounded)
+    return torch.where(rounded == half, master, half.float(), out=out)
 
 
 def for_each(operator: Callable[..., object], targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

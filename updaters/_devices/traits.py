@@ -1,5 +1,6 @@
 """What the hardware behind a tensor can do. One model may have tensors on several kinds, as with CPU offload."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +15,10 @@ def _filled_in(value: float, device: torch.device, dtype: torch.dtype) -> Tensor
 
 def _sent_as_data(value: float, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.tensor([value], dtype=dtype).to(device)[0]
+
+
+def _hidden_from_xla(tensor: Tensor) -> None:
+    sys.modules["torch_xla"]._XLAC._xla_optimization_barrier_([tensor])
 
 
 class Traits(NamedTuple):
@@ -31,13 +36,15 @@ class Traits(NamedTuple):
     """A copy from the host would wait. But in a recorded graph, each new constant would cost a compilation."""
     current_stream: Callable[[torch.device], object] = str
     """Gives what the device's work is queued on."""
+    keep_rounding: Callable[[Tensor], object] = id
+    """Makes sure that a tensor that was cast to half is really rounded. A compiler may keep its other digits."""
 
 
 _TRAITS = {
     "cpu": Traits(torch.float64, has_fused_step=True, has_launches=False),
     "cuda": Traits(torch.float64, has_fused_step=True, pins_memory=True, current_stream=torch.cuda.current_stream),
     "meta": Traits(torch.float64, has_fused_step=True),
-    "xla": Traits(records_graph=True, make_scalar=_sent_as_data),
+    "xla": Traits(records_graph=True, make_scalar=_sent_as_data, keep_rounding=_hidden_from_xla),
 }
 
 
