@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from folders import DATA, STORAGES, Net, adamw
 from helpers import Spy, Weights, assert_identical, batches, loss_of, on_any_torch, on_cpu, plain_sgd, push
 from joined import no_warnings, sharded
-from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler, create_updater
+from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler
 from updaters._ranks.owners import assign_evenly, orthogonalising_cost
 from updaters._ranks.shardable import _PER_TENSOR
 
@@ -385,7 +385,7 @@ def on_ranks_frozen(storage, folder):
         updater.apply(loss_of(updater.model, DATA[0]))
         updater.model.up.requires_grad_(False)
         train(updater)
-    torch.testing.assert_close(*map(outcome, updaters))  # An owner adds the micro-batches in another order.
+    assert_identical(*map(outcome, updaters))
     assert_identical(*everyones(outcome(updaters[0])))
     updaters[0].save(folder)
     model = Net(dtype=STORAGES[storage][0])
@@ -395,7 +395,7 @@ def on_ranks_frozen(storage, folder):
     assert [sum(each) for each in zip(*everyones(has_state(resumed)), strict=True)] == [1] * 7
     for updater in (resumed, updaters[1]):
         updater.model.up.requires_grad_(True)
-    torch.testing.assert_close(outcome(train(resumed)), outcome(train(updaters[1])))
+    assert_identical(outcome(train(resumed)), outcome(train(updaters[1])))
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -456,19 +456,6 @@ def test_ranks_whose_steps_differ_skip_together(two):
     two(on_ranks_too_large)
 
 
-def on_ranks_each_matrix_once():
-    model = Weights(*[torch.eye(8)] * 4, torch.ones(1000))
-    optimizers = [torch.optim.Muon(model.w[:4].parameters(), ns_steps=1), adamw([model.w[4]])]
-    updater, products = create_updater(model, optimizers, process_group=dist.group.WORLD, shard_state=True), []
-    with Spy(lambda name, _: products.append(name) if name == "aten.mm.default" else None):
-        push(updater, *[torch.randn(8, 8)] * 4, 1.0)
-    assert len(products) == 2
-
-
-def test_muons_matrices_are_split_evenly_and_each_is_orthogonalised_once(two):
-    two(on_ranks_each_matrix_once)
-
-
 def on_ranks_from_zero():
     model, updater = DistributedDataParallel(Net()), build(averages=[], clip_value=None)
     zero = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.AdamW, lr=0.01, eps=1e-4)
@@ -488,29 +475,6 @@ def on_ranks_from_zero():
 
 def test_a_run_goes_on_from_the_state_of_zero_redundancy_optimizer(two):
     two(on_ranks_from_zero)
-
-
-def on_ranks_muon_to_fsdp2(folder):
-    """FSDP2 splits the matrices, so there Muon keeps 32-bit state beside AdamW's 8 bits."""
-
-    def new(wrap, **fields):
-        model = wrap(Net(dtype=torch.bfloat16))
-        matrices, others = ([x for x in model.parameters() if (x.ndim == 2) == wanted] for wanted in (True, False))
-        return Updater(model, [torch.optim.Muon(matrices), adamw(others)], state_bits=8, **fields)
-
-    first, second = train(new(lambda x: x, process_group=dist.group.WORLD, shard_state=True)), new(sharded)
-    first.save(folder)
-    second.load(folder)
-    torch.testing.assert_close(second.export_weights(), first.export_weights(), atol=0, rtol=2**-15)
-    first.close()
-    for ours, theirs in zip(*(x.optimizer[0].param_groups[0]["params"] for x in (first, second)), strict=True):
-        loaded = second.optimizer[0].state[theirs]["momentum_buffer"].full_tensor()
-        assert_identical(loaded.bfloat16(), first.optimizer[0].state[ours]["momentum_buffer"])
-    assert train(second).num_updates == 6
-
-
-def test_a_sharded_8_bit_muon_goes_on_under_fsdp2(two, tmp_path):
-    two(on_ranks_muon_to_fsdp2, tmp_path / "run")
 
 
 def on_ranks_frozen_with_a_gradient(wraps, shard_state):

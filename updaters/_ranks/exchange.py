@@ -21,6 +21,8 @@ from .buckets import BUCKET_BYTES, InFlight, buckets, free
 _ALIGNED = 16
 # What an owner may receive from the other ranks at once, in buckets. On up to 4 ranks it cannot be more.
 _LARGEST_INFLOW = 3
+# Elements that a CPU has room for in its cache.
+_CACHED = 2**18
 
 
 class Piece(NamedTuple):
@@ -48,9 +50,10 @@ class Bucket:
         """Where each rank's part of the vector begins, and where the last ends."""
 
     def pieces(self, length: int) -> Iterator[Piece]:
-        """Of at most `length` elements. Only a large tensor makes more than one."""
-        for start in range(0, self.bounds[-1], length):
-            shares = _overlaps(self.bounds, start, start + length)
+        """Equal ones of at most `length` elements. Only a large tensor makes more than one."""
+        size = self.bounds[-1]
+        for start, end in pairwise(_cuts(size, math.ceil(size / length)) if size else ()):
+            shares = _overlaps(self.bounds, start, end)
             yield Piece(start, shares, relayed=max(shares) * (len(shares) - 1) > _LARGEST_INFLOW * length)
 
 
@@ -149,7 +152,7 @@ class Exchange:
 
 
 class OwnerExchange(Exchange):
-    """Each gradient goes to its owner, which adds them up in float32, in the order of the ranks.
+    """Each gradient goes to its owner, which adds them up in float32.
 
     A bucket has few owners, so on many ranks it may be relayed: each rank adds up an equal slice of it, and sends that
     sum on to its owner.
@@ -171,7 +174,7 @@ class OwnerExchange(Exchange):
         for start, shares, relayed in bucket.pieces(self.limit // flat.itemsize):
             piece, target = flat[start : start + sum(shares)], mean[max(start - first, 0) :][: shares[self._rank]]
             if relayed:
-                slices = [len(piece) * rank // self._ranks for rank in range(self._ranks + 1)]
+                slices = _cuts(len(piece), self._ranks)
                 self._scatter(piece, _overlaps(slices, 0, len(piece)), partial(self._relay, target, slices, shares))
             else:
                 self._scatter(piece, shares, partial(self._add_up, target))
@@ -183,11 +186,13 @@ class OwnerExchange(Exchange):
         self._flights[0].add(work, partial(then, rows))
 
     def _add_up(self, target: Tensor, rows: Tensor) -> None:
-        if rows.numel():
-            # On the CPU, `sum` would first make a float32 copy of all rows.
-            for part in [rows.sum(0, dtype=target.dtype)] if traits(self._device).has_launches else rows:
-                target.add_(part, alpha=1 / self._ranks)
-            free(rows)
+        if not rows.numel():
+            return
+        # The CPU first makes a float32 copy of what it adds, so there it takes a block that stays in the cache.
+        block = len(target) if traits(self._device).has_launches else max(_CACHED // self._ranks, 1)
+        for part, columns in zip(target.split(block), rows.split(block, dim=1), strict=True):
+            part.add_(columns.sum(0, dtype=target.dtype), alpha=1 / self._ranks)
+        free(rows)
 
     def _relay(self, target: Tensor, slices: list[int], shares: list[int], rows: Tensor) -> None:
         self._add_up(mine := target.new_zeros(rows.shape[1]), rows)
@@ -203,6 +208,11 @@ class OwnerExchange(Exchange):
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF else dtype
+
+
+def _cuts(size: int, parts: int) -> list[int]:
+    """The bounds of that many equal parts."""
+    return [size * at // parts for at in range(parts + 1)]
 
 
 def _overlaps(bounds: list[int], start: int, end: int) -> list[int]:
