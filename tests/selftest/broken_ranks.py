@@ -35,7 +35,7 @@ def after(patch, owner, name, more):
 def kernel_on_rank_1(patch):
     patch.setattr(check, "whole_cases", lambda: [cases.Case(cases.PRECISIONS[0], x) for x in ("torch", "kernels")])
     patch.setattr(check, "sharded_cases", list)
-    patch.setattr(ReplicaCheck, "warn", lambda *_: None)  # Or rank 0 would have a warning of its own.
+    patch.setattr(ReplicaCheck, "compare", lambda *_: None)  # Or rank 0 would have an error of its own.
     if machine.rank == 1:
         patch.setattr(native, "step", on_matrices)
 
@@ -48,7 +48,7 @@ def one_flipped_bit(patch):
         run.parameters.model.heads[1].bias.view(torch.int32)[7] ^= machine.rank
 
     share = pipeline.share
-    patch.setattr(ReplicaCheck, "warn", lambda *_: None)
+    patch.setattr(ReplicaCheck, "compare", lambda *_: None)
     patch.setattr(pipeline, "share", share_and_flip)
 
 
