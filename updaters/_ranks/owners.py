@@ -20,7 +20,7 @@ from .._base.tensors import PLAIN, map_tensors, overlapping
 from .._weights.parameters import Parameters
 from .._weights.placement import Placement
 from .._weights.storage import WeightStorage
-from .buckets import broadcast, buckets, swap
+from .buckets import broadcast, buckets, can_swap, swap
 from .reducer import Reducer
 
 _REFUSALS = {
@@ -93,7 +93,7 @@ class Owners(Placement):
             limit = bucket_bytes(storages)
             self._route = storages, [list(buckets(owned[rank], limit=limit)) for rank in range(self._count)]
         sends, swapped = self._route[1], 0
-        if self._count == 2:
+        if can_swap(self._group, self._device):
             swapped = min(map(len, sends))
             swap(zip(sends[self._rank], sends[1 - self._rank], strict=False), self._group, self._device)
         # The owners take turns, so that no link waits while another is busy.
