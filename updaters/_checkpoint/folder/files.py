@@ -1,87 +1,133 @@
-"""The files of a folder, and the order of writes that keeps its checkpoint whole.
+"""The files of one checkpoint, and the order of writes that keeps it whole.
 
-A save begins by creating `updaters-<token>.pending`. Each rank then writes `updaters-<token>-<rank>.distcp`. The
-pending file gets the metadata, and its renaming to `.metadata` is the commit. So a data file with no pending file
-beside it is from a save that was completed.
+Each file of a save has that save's token in its name. The save begins by creating two empty drafts, and each rank then
+writes its data. The drafts get the table of contents, and are renamed: one to torch's `.metadata`, and one to a name
+that `cp folder/*` does not pass over. Another save that takes the drafts away thereby stops this one from committing.
 """
 
 import os
-import pickle
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from torch.distributed.checkpoint import Metadata
-
 from ..._base.checks import brief
+from ..transaction import Damaged
+from . import format_3
+from .contents import Contents, is_sealed, sealed, unsealed
 
-HEADER = "updaters"
-"""The key that marks a checkpoint as ours."""
-MARKER = "$tensor"
-"""In the dict that an index has for a tensor, the key under which that tensor is stored."""
-_METADATA = ".metadata"
-_OURS = re.compile(r"updaters-[0-9a-f]{32}(-\d+\.distcp|\.pending|\.abandoned)")
+HIDDEN, VISIBLE = ".metadata", "updaters.metadata"
+_DRAFTS = {HIDDEN: ".pending", VISIBLE: ".pending-copy"}
+_OURS = re.compile(r"updaters-([0-9a-f]{32})(-\d+\.distcp|-\d+\.order|\.pending|\.pending-copy|\.abandoned|\.store)")
 
 
 def as_path(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder={brief(folder)} is not a path. Pass a str or a pathlib.Path.")
-    if "://" in str(folder):
-        raise ValueError(f"folder={str(folder)!r} is a URL. Pass a path on a file system that all ranks share.")
-    return Path(folder)
+    if re.search(r"://|^[A-Za-z][\w+.-]+:/", text := os.fspath(folder)):  # A `Path` has dropped one of the slashes.
+        raise ValueError(f"folder={text!r} is a URL. Pass a path on a file system that all ranks share.")
+    return Path(folder).expanduser().absolute()
 
 
-def data_name(token: str, position: int) -> str:
-    return f"updaters-{token}-{position}.distcp"
+def file_of(folder: Path, token: str, suffix: str) -> Path:
+    return folder / f"updaters-{token}{suffix}"
 
 
-def prefix(stages: int, stage: int, rank: int) -> tuple[str, ...]:
-    """What comes before the keys of a pipeline's stage, and before those whose values differ from rank 0's."""
-    return (*([f"stage{stage}"] if stages > 1 else []), *([f"rank{rank}"] if rank else []))
+def files_by_token(folder: Path) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for path in folder.glob("updaters-*"):
+        if match := _OURS.fullmatch(path.name):
+            found.setdefault(match[1], []).append(path)
+    return found
 
 
-def pending_file(folder: Path, token: str) -> Path:
-    return folder / f"updaters-{token}.pending"
+def has_checkpoint(folder: Path) -> bool:
+    """Whether a save was completed there, whatever has become of its files since."""
+    saves = [{path.suffix for path in paths} for paths in files_by_token(folder).values()]
+    completed = any(".distcp" in suffixes and not suffixes & {".pending", ".abandoned"} for suffixes in saves)
+    return completed or (folder / HIDDEN).exists()
 
 
-def begin_save(folder: Path, token: str) -> list[Path]:
-    """Returns the older files, which are to be deleted after the commit."""
+def read_contents(folder: Path) -> Contents:
+    """Where the two tables differ, the visible one was copied here later, or the other's save was not completed."""
+    if not (folder / HIDDEN).is_file():
+        raise Damaged(f"its file {HIDDEN} is missing, as after a copy that passed over hidden files")
+    tables = _read_tables(folder)
+    if VISIBLE in tables and tables[HIDDEN].version == 3:
+        raise Damaged(f"its file {HIDDEN} is not from the save that wrote {VISIBLE}")
+    return tables.get(VISIBLE, tables[HIDDEN])
+
+
+def begin_save(folder: Path, token: str) -> None:
     if folder.is_file():
         raise ValueError(f"{folder} is a file, and save() writes a folder. Pass another path.")
     folder.mkdir(parents=True, exist_ok=True)
-    others = sorted(path.name for path in folder.iterdir() if not _OURS.fullmatch(path.name))
-    if others and not _has_our_checkpoint(folder):
-        raise ValueError(
-            f"{folder} holds {others[-1]}, and no checkpoint that updater.save() wrote. Pass a new or an empty "
-            "folder, and put other files there after the first save."
-        )
-    drop_unfinished(folder)
-    older = _our_files(folder)
-    pending_file(folder, token).touch()
-    return older
+    try:
+        _read_tables(folder)
+    except ValueError as error:
+        if not (isinstance(error, Damaged) and files_by_token(folder)):  # A run may save over its own damaged one.
+            raise ValueError(
+                f"{folder} holds no checkpoint that updater.save() may replace: {error}. Pass another folder."
+            ) from error
+    sweep(folder)
+    (trial := file_of(folder, token, ".abandoned")).touch()
+    try:
+        os.replace(trial, file_of(folder, token, _DRAFTS[HIDDEN]))
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        reason = f"its file system cannot rename a file ({error.strerror or error}), which a safe save needs"
+        raise OSError(error.errno, reason) from error
+    file_of(folder, token, _DRAFTS[VISIBLE]).touch()
 
 
-def commit(folder: Path, token: str, metadata: Metadata, older: list[Path]) -> None:
-    with pending_file(folder, token).open("r+b") as file:
-        pickle.dump(metadata, file)
-        sync(file)
+def has_begun(folder: Path, token: str) -> bool:
+    return file_of(folder, token, _DRAFTS[HIDDEN]).exists()
+
+
+def commit(folder: Path, contents: Contents) -> None:
+    data, drafts = sealed(contents), {name: file_of(folder, contents.token, x) for name, x in _DRAFTS.items()}
+    for draft in drafts.values():
+        with draft.open("r+b") as file:
+            file.write(data)
+            sync(file)
+    for name, draft in drafts.items():
+        _sync_names(folder)
+        os.replace(draft, folder / name)
     _sync_names(folder)
-    os.replace(file.name, folder / _METADATA)
-    _sync_names(folder)
-    for path in older:
-        with suppress(OSError):  # The save has succeeded, and the next one tries again.
-            path.unlink()
 
 
-def drop_unfinished(folder: Path) -> None:
-    """Delete what saves that failed or were killed have left."""
-    for pending in _our_files(folder, ".pending"):
-        with suppress(FileNotFoundError):  # After this, a process that is still writing cannot commit.
-            pending.rename(pending.with_suffix(".abandoned"))
-    for abandoned in _our_files(folder, ".abandoned"):
-        for path in [*folder.glob(f"{abandoned.stem}-*.distcp"), abandoned]:
-            path.unlink(missing_ok=True)
+def sweep(folder: Path, only: Collection[str] | None = None) -> None:
+    """Delete the files of all saves that no table names, or of those among `only`.
+
+    Their drafts go before the tables are read, so that no other process can commit what is about to be deleted.
+    """
+    saves = {token: paths for token, paths in files_by_token(folder).items() if only is None or token in only}
+    for token in saves:
+        with suppress(FileNotFoundError):
+            file_of(folder, token, _DRAFTS[HIDDEN]).rename(file_of(folder, token, ".abandoned"))
+        file_of(folder, token, _DRAFTS[VISIBLE]).unlink(missing_ok=True)
+    try:
+        named = {each.token for each in _read_tables(folder).values()}
+    except ValueError:  # Nobody can tell which files a damaged table needs.
+        named = saves.keys() - set(only or ())
+    for token, paths in saves.items():
+        for path in paths:
+            if token not in named and path.suffix != ".abandoned":
+                path.unlink(missing_ok=True)
+        file_of(folder, token, ".abandoned").unlink(missing_ok=True)
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint so that at no moment it looks damaged. Other people's files stay."""
+    for token in files_by_token(folder):
+        file_of(folder, token, ".abandoned").touch()
+    for name in (VISIBLE, HIDDEN):
+        (folder / name).unlink(missing_ok=True)
+    sweep(folder)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def sync(file: IO[bytes]) -> None:
@@ -89,51 +135,16 @@ def sync(file: IO[bytes]) -> None:
     os.fsync(file.fileno())
 
 
-def read_metadata(folder: Path) -> Metadata | None:
-    """That of the folder's checkpoint, whose files are all there in full. None if no save was ever completed."""
-    if folder.is_file():
-        raise ValueError("it is a file, and no folder. Pass what torch.load() reads from it to load_state_dict()")
-    if not (folder / _METADATA).exists():
-        if _completed_files(folder):
-            raise ValueError(f"its file {_METADATA} is missing. Copy the folder again, with its hidden files")
-        return None
-    metadata = _unpickle_metadata(folder)
-    if metadata is None:
-        raise ValueError(f"its file {_METADATA} is cut short or damaged. Copy it again, or load an earlier checkpoint")
-    if HEADER not in metadata.state_dict_metadata:
-        raise ValueError("updater.save() did not write it. Load it with torch.distributed.checkpoint.load()")
-    ends: dict[str, int] = {}
-    for place in metadata.storage_data.values():
-        ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
-    for name, end in ends.items():
-        if not (folder / name).exists() or (folder / name).stat().st_size < end:
-            fault = "cut short" if (folder / name).exists() else "missing"
-            raise ValueError(f"its file {name} is {fault}. Copy it again, or load an earlier checkpoint")
-    return metadata
-
-
-def _unpickle_metadata(folder: Path) -> Metadata | None:
-    data = (folder / _METADATA).read_bytes()
-    with suppress(Exception):  # A damaged pickle can raise anything.
-        if isinstance(metadata := pickle.loads(data), Metadata):
-            return metadata
-    return None
-
-
-def _has_our_checkpoint(folder: Path) -> bool:
-    """A damaged one counts, so that a run can save over it."""
-    metadata = _unpickle_metadata(folder) if (folder / _METADATA).exists() else None
-    return HEADER in metadata.state_dict_metadata if metadata else bool(_completed_files(folder))
-
-
-def _completed_files(folder: Path) -> list[Path]:
-    files = _our_files(folder)
-    unfinished = tuple(path.stem for path in files if path.suffix != ".distcp")
-    return [path for path in files if not path.name.startswith(unfinished)]
-
-
-def _our_files(folder: Path, suffix: str = "") -> list[Path]:
-    return [path for path in folder.glob(f"updaters-*{suffix}") if _OURS.fullmatch(path.name)]
+def _read_tables(folder: Path) -> dict[str, Contents]:
+    tables, parsed = {}, dict[bytes, Contents]()
+    for name in (VISIBLE, HIDDEN):  # The reverse of a commit's order.
+        if (folder / name).is_file():
+            data = (folder / name).read_bytes()
+            if data not in parsed:
+                parse = unsealed if name == VISIBLE or is_sealed(data) else format_3.read_contents
+                parsed[data] = parse(data, name)
+            tables[name] = parsed[data]
+    return tables
 
 
 def _sync_names(folder: Path) -> None:

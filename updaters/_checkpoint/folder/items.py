@@ -1,10 +1,8 @@
-"""What each rank could write. From these items the ranks see what they have in common, and who writes it.
+"""What each rank could write. From these items the first rank sees what they have in common, and who writes it.
 
 Each key of the tree has an index, which is its value with a marker in the place of each tensor.
 """
 
-import hashlib
-import io
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -13,108 +11,97 @@ import torch
 from torch import Tensor
 
 from ..._base.optimizers import State
-from ..._base.saved import Path, is_opaque, layout_of, map_leaves
-from ..._base.tensors import is_dtensor, local
+from ..._base.saved import LeftOut, Path, is_opaque, layout_of, map_leaves
+from ..._base.tensors import is_dtensor, local, storage_id
 from ..._devices.traits import off_graph, traits
-from . import files
-from .ranks import AllRanks, raw_bytes
-
-_ROW = 1021 * 8  # An odd number of words, so that a change of sign in each does not cancel.
+from .contents import HEADER, MARKER
+from .values import encode, tensor_digest, value_digest
 
 
 class WriteItem(NamedTuple):
-    """What a rank tells the others of a tensor, of its shard of one, or of a pickled value."""
+    """What a rank says of a tensor, of its shard of one, or of a pickled value."""
 
-    path: Path
+    path: list[str]
+    source: str
+    """The key of the value that is to be written. For a tied weight, that is the first of its keys."""
     nbytes: int
-    checksum: bytes | None = None
+    digest: str | None
     """None for a shard, and for what only its owner has."""
-    dtype: torch.dtype | None = None
+    dtype: str | None
     """None for a pickled value."""
-    shape: tuple[int, ...] = ()
-    offsets: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
+    shape: list[int]
+    offsets: list[int]
+    sizes: list[int]
 
 
 class WriteItems:
-    def __init__(self, ranks: AllRanks) -> None:
-        self._ranks, self._items, self._indices = ranks, dict[str, WriteItem](), dict[str, Any]()
-        self.values: dict[str, Any] = {}
-        """What this rank could write under each key."""
+    """With `compared`, other ranks may have replicas of this rank's values."""
+
+    def __init__(self, compared: bool) -> None:
+        self._compared, self._indices = compared, dict[str, Any]()
+        self._first: dict[object, WriteItem] = {}  # By the memory of a tensor.
+        self._loadable: set[type] = set()
+        self.items: dict[str, WriteItem] = {}
+        self.values: dict[str, Tensor | bytes] = {}
+        """By the items' sources."""
 
     def add_tensors(self, common: State, owned: State) -> State:
         """Returns the index of what this rank alone has."""
-        self._indices = map_leaves(partial(self._add_tensor, owned=False), common, Tensor)
+        self._indices = map_leaves(partial(self._add_tensor, owned=False), common, Tensor | LeftOut)
         return map_leaves(partial(self._add_tensor, owned=True), owned, Tensor)
 
-    def add_indices(self, owned: Sequence[State], header: State) -> dict[str, WriteItem]:
-        """Each index also lists what the `owned` indices of the stage's ranks do. Returns all of this rank's items."""
-        for name, index in reduce(_merged, owned, self._indices).items():
-            self._add_pickled(("index", name), index)
-        self._add_pickled((files.HEADER,), header)
-        return self._items
+    def add_indices(self, owned: Sequence[State], header: State) -> None:
+        """Each index also lists what the `owned` indices of the stage's ranks do."""
+        indices = {("index", name): index for name, index in reduce(_merged, owned, self._indices).items()}
+        for path, value in (indices | {(HEADER,): header}).items():
+            self.values[key := ".".join(path)] = encode(value, path[-1])
+            digest = value_digest(value) if self._compared else ""
+            self.items[key] = WriteItem(list(path), key, 0, digest, None, [], [], [])
 
-    def _add_pickled(self, path: Path, value: object, nbytes: int = 0, owned: bool = False) -> None:
-        digest = None if owned else _pickle_checksum(path, value) if self._ranks.per_stage > 1 or not nbytes else b""
-        self._add(value, WriteItem(path, nbytes, digest))
-
-    def _add_tensor(self, path: Path, tensor: Tensor, owned: bool) -> object:
-        path = tuple(map(str, path))
-        while (key := ".".join(path)) in self.values:  # As with the keys 1 and "1" of one dict.
-            path = (*path[:-1], path[-1] + "'")
+    def _add_tensor(self, path: Path, tensor: Tensor | LeftOut, owned: bool) -> State:
+        if isinstance(tensor, LeftOut):
+            return {MARKER: None, "shape": list(tensor.shape), "dtype": tensor.dtype, "layout": tensor.layout}
+        names = list(map(str, path))
+        while (key := ".".join(names)) in self.items:  # As with the keys 1 and "1" of one dict.
+            names[-1] += "'"
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{key} has no values yet. Initialise the model before you save it.")
-        part, shape = local(tensor.detach()), tuple(tensor.shape)
-        nbytes = part.numel() * part.itemsize
         if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
             raise ValueError(f"{key} is a DTensor of partial values. Redistribute it before you save it.")
-        if is_opaque(tensor):
-            self._add_pickled(path, part, nbytes, owned)
-        elif is_dtensor(tensor):
-            (chunk,) = tensor.__create_chunk_list__()
-            self._add(part, WriteItem(path, nbytes, None, part.dtype, shape, tuple(chunk.offsets), tuple(chunk.sizes)))
-        else:
-            digest = None if owned else _checksum(part) if self._ranks.per_stage > 1 else b""
-            self._add(part, WriteItem(path, nbytes, digest, part.dtype, shape, (0,) * part.ndim, shape))
+        if (memory := (_memory_of(tensor), owned)) not in self._first:
+            self._first[memory] = self._describe(key, tensor, owned)
+        self.items[key] = self._first[memory]._replace(path=names)
         on_host = tensor.is_cpu or traits(tensor.device).records_graph
-        form = {"shape": list(shape), "dtype": tensor.dtype, "layout": layout_of(tensor)}
-        return {files.MARKER: key, **form, "on_host": on_host, "pickled": is_opaque(tensor)}
+        form = {"shape": list(tensor.shape), "dtype": tensor.dtype, "layout": layout_of(tensor)}
+        return {MARKER: key, **form, "on_host": on_host, "pickled": is_opaque(tensor)}
 
-    def _add(self, value: object, item: WriteItem) -> None:
-        key = ".".join(item.path)
-        self.values[key], self._items[key] = value, item
+    def _describe(self, key: str, tensor: Tensor, owned: bool) -> WriteItem:
+        self.values[key] = part = local(tensor.detach())
+        nbytes, shape, digest = part.numel() * part.itemsize, list(tensor.shape), None if owned else ""
+        if is_opaque(tensor):
+            if type(part) not in self._loadable:
+                encode(part, key)
+                self._loadable.add(type(part))
+            digest = value_digest(part) if self._compared and not owned else digest
+            return WriteItem([], key, nbytes, digest, None, [], [], [])
+        if is_dtensor(tensor):
+            (chunk,) = tensor.__create_chunk_list__()
+            return WriteItem([], key, nbytes, None, str(part.dtype), shape, list(chunk.offsets), list(chunk.sizes))
+        digest = tensor_digest(off_graph(part)) if self._compared and not owned else digest
+        return WriteItem([], key, nbytes, digest, str(part.dtype), shape, [0] * part.ndim, shape)
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for the names of one tied weight."""
+    if is_opaque(tensor) or is_dtensor(tensor) or traits(tensor.device).records_graph:
+        return id(tensor)
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def _merged(index: Any, part: Any) -> Any:
     """Two trees of one shape, whose innermost dicts have different keys."""
     if isinstance(index, list):
         return list(map(_merged, index, part))
-    return index | {key: _merged(index[key], value) if key in index else value for key, value in part.items()}
-
-
-def _checksum(tensor: Tensor) -> bytes:
-    """A hash of the sums of the rows and of the columns of its words, which the tensor's own device can add up."""
-    data = off_graph(tensor).contiguous().view(-1)
-    if data.nbytes < 4 * _ROW:
-        return hashlib.sha256(raw_bytes(data)).digest()
-    data = (data.clone() if data.storage_offset() else data).view(torch.uint8)
-    end = len(data) // _ROW * _ROW
-    words = data[:end].view(torch.int64).view(-1, _ROW // 8)
-    return hashlib.sha256(b"".join(map(raw_bytes, (words.sum(0), words.sum(1), data[end:])))).digest()
-
-
-def _pickle_checksum(path: Path, value: object) -> bytes:
-    try:
-        torch.save(_without_sets(value), file := io.BytesIO())
-    except Exception as error:
-        raise TypeError(f"A value in {path[-1]} cannot be pickled: {error}. Use plain values and tensors.") from error
-    return hashlib.sha256(file.getbuffer()).digest()
-
-
-def _without_sets(value: object) -> object:
-    """The order of a set of strings differs between processes."""
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    if type(value) is dict:
-        return {key: _without_sets(item) for key, item in value.items()}
-    return list(map(_without_sets, value)) if isinstance(value, list | tuple) else value
+    for key, value in part.items():
+        index[key] = _merged(index[key], value) if key in index else value
+    return index

@@ -4,24 +4,29 @@ import ctypes
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._ranks.ranks import Ranks
+from .store import Mailbox, default_store, error_of, failure_of, wait_for_all
 
 T = TypeVar("T")
-
-_ERRORS = (FileNotFoundError, OSError, ValueError, TypeError)
 
 
 class AllRanks:
     """An updater's own ranks, in all stages of its pipeline. To build it is a collective, and so is each method."""
 
-    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, ranks: Ranks, device: torch.device, action: str) -> None:
         self._levels, self.device = [each for each in (ranks, ranks.stages) if each and each.many], device
         self.per_stage, self.stages = ranks.count, ranks.stages.count if ranks.stages else 1
+        self.count = self.per_stage * self.stages
+        for group in (group for level in self._levels for group in level.groups):
+            wait_for_all(group, action)
         tokens = self.gather(token := uuid.uuid4().hex)
         self.position, self.token = tokens.index(token), tokens[0]
         """`token` is new for each save or load, and the same on all ranks."""
@@ -41,13 +46,12 @@ class AllRanks:
             result, error = work(), None
         except Exception as caught:
             error = caught
-        kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
-        outcomes = self.gather((result, None if error is None else (kind, str(error))))
+        outcomes = self.gather((result, None if error is None else failure_of(error, self.position)))
         if error is not None:
             raise error
-        for position, (_, failure) in enumerate(outcomes):
+        for _, failure in outcomes:
             if failure:
-                raise failure[0](f"On rank {position}: {failure[1]}")
+                raise error_of(failure)
         return [result for result, _ in outcomes]
 
     def run(self, work: Callable[[], T]) -> T:
@@ -55,6 +59,15 @@ class AllRanks:
         results = []
         self.results(lambda: results.append(work()))
         return results[0]
+
+    def mailbox(self, file: Path) -> Mailbox:
+        """XLA's replicas may have no store. They get one in this `file`."""
+        store = None
+        if self.count > 1 and dist.is_initialized():
+            store = default_store()
+        elif self.count > 1:
+            (store := dist.FileStore(str(file), -1)).set_timeout(timedelta(minutes=30))
+        return Mailbox(store, self.token, self.position, self.count)
 
     def _gather_bytes(self, level: Ranks, data: bytes) -> Sequence[bytes]:
         longest = int(self._gather_words(level, torch.tensor([len(data)], dtype=torch.int32)).max())

@@ -1,63 +1,64 @@
-"""Reading a folder's indices, and any shard of any of its tensors."""
+"""Reading a checkpoint's indices, and any shard of any of its tensors."""
 
 import copy
 from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from ..._base.optimizers import State
-from ..._base.saved import SavedTensor, layout_of
+from ..._base.saved import LeftOut, SavedTensor, layout_of
 from ..._base.tensors import box, is_dtensor, local
 from ..._devices.traits import traits
-from ..transaction import check_version
-from .files import HEADER, MARKER, prefix
+from ..transaction import Damaged
+from .contents import DTYPES, HEADER, MARKER, Chunk, prefix, tensor_metadata
+from .data import DataFiles
+from .files import HIDDEN
+from .values import decode
 
 
 class Reader:
     """Reads for one rank of one stage: its own value of a key if that was saved, and else rank 0's."""
 
-    def __init__(self, folder: Path, metadata: dcp.Metadata, closing: ExitStack) -> None:
-        self._folder, self._metadata, self._closing = folder, metadata, closing
-        self._files: dict[str, IO[bytes]] = {}
-        header = self.load(dcp.MetadataIndex(HEADER))
-        check_version(header["version"])
+    def __init__(self, data: DataFiles) -> None:
+        self.data, self._entries = data, data.contents.entries
+        header = self.unpickle(HEADER)
         self.version, self.stages, self.per_stage = header["version"], header["stages"], header["ranks"]
-        self.token = metadata.storage_meta and metadata.storage_meta.save_id
+        if self.version != data.contents.version:
+            raise Damaged(f"its file {HIDDEN} has lost its checksums")
         self.device = torch.device("cpu")
         """Where a tensor goes that was saved from an accelerator."""
         self.sharded: Sequence[DTensor] = ()
         """A saved DTensor that belongs to no known parameter is split as one of these is."""
 
-    def differing(self) -> list[tuple[str, ...]]:
+    def differing(self) -> list[list[str]]:
         """The paths at which some rank, in any stage, saved another value than rank 0."""
-        paths = (path[self.stages > 1 :] for path in self._metadata.planner_data.values())
+        paths = (entry.path[self.stages > 1 :] for entry in self._entries.values())
         return [path[1:] for path in paths if path and path[0].startswith("rank")]
 
     def sections(self, stage: int) -> list[str]:
         """The keys of the tree."""
-        start = (*prefix(self.stages, stage, 0), "index")
-        return [path[-1] for path in self._metadata.planner_data.values() if tuple(path[:-1]) == start]
+        start = [*prefix(self.stages, stage, 0), "index"]
+        return [entry.path[-1] for entry in self._entries.values() if entry.path[:-1] == start]
 
     def section(self, name: str, stage: int, rank: int) -> Any:
         """It has a `SavedTensor` for each tensor, and is None if it was not saved."""
 
         def stored(key: str) -> str:
             keys = [".".join((*prefix(self.stages, stage, each), key)) for each in (rank, 0)]
-            return keys[0] if keys[0] in self._metadata.state_dict_metadata else keys[1]
+            return keys[0] if keys[0] in self._entries else keys[1]
 
         def with_tensors(value: Any) -> Any:
             if isinstance(value, dict) and MARKER in value and "layout" in value:
-                return _InFolder(self, stored(value[MARKER]), value)
+                if value[MARKER] is None:
+                    return LeftOut(value["shape"], value["dtype"], value["layout"], opaque=False)
+                return self._tensor(stored(value[MARKER]), value)
             if isinstance(value, dict):
                 value = copy.copy(value)
                 for key, item in value.items():
@@ -68,31 +69,49 @@ class Reader:
             return value
 
         key = stored(f"index.{name}")
-        return with_tensors(self.load(dcp.MetadataIndex(key))) if key in self._metadata.state_dict_metadata else None
+        return with_tensors(self.unpickle(key)) if key in self._entries else None
 
     def read(self, key: str, like: Tensor) -> Tensor:
         """A new tensor on the host. If `like` is a DTensor, it is the shard that this rank has of that."""
-        entry: Any = self._metadata.state_dict_metadata[key]
-        whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(entry.size)), entry.size)
+        entry = self._entries[key]
+        whole = ChunkStorageMetadata(torch.Size([0] * len(entry.shape)), torch.Size(entry.shape))
         (wanted,) = like.__create_chunk_list__() if is_dtensor(like) else [whole]
-        if wanted in entry.chunks:  # This keeps the order in memory too.
-            return self.load(dcp.MetadataIndex(key, wanted.offsets), weights_only=True)
-        part = torch.empty(wanted.sizes, dtype=entry.properties.dtype, device="cpu")
+        chunks = {tuple(each.offsets): each for each in entry.chunks}
+        if (same := chunks.get(tuple(wanted.offsets))) and same.sizes == list(wanted.sizes):
+            return self._read_chunk(key, same)  # This keeps the order in memory too.
+        part = torch.zeros(wanted.sizes, dtype=like.dtype, device="cpu")
         if part.numel():
-            for item in create_read_items_for_chunk_list(key, entry, [wanted]):
-                chunk = self.load(item.storage_index, weights_only=True)
+            for item in create_read_items_for_chunk_list(key, tensor_metadata(entry), [wanted]):
+                chunk = self._read_chunk(key, chunks[tuple(item.storage_index.offset or ())])
                 box(part, item.dest_offsets, item.lengths).copy_(box(chunk, item.storage_offsets, item.lengths))
         return part
 
-    def load(self, index: dcp.MetadataIndex, weights_only: bool = False) -> Any:
-        place = self._metadata.storage_data[index]
-        if (name := place.relative_path) not in self._files:
-            self._files[name] = self._closing.enter_context((self._folder / name).open("rb"))
-        view: Any = _create_file_view(self._files[name], place.offset, place.length)  # type: ignore[arg-type]
-        try:
-            return torch.load(view, map_location="cpu", weights_only=weights_only, mmap=False)
-        except Exception as error:
-            raise ValueError(f"{index.fqn} cannot be read from its file {name} ({error!r})") from error
+    def unpickle(self, key: str) -> Any:
+        with self.data.value(key, self._entries[key].chunks[0]) as file:
+            return decode(file, key.removeprefix("index."))
+
+    def check_classes(self) -> None:
+        """A tensor subclass that may not be built has to be refused before a load has changed anything."""
+        for key, entry in self._entries.items():
+            if entry.dtype is None and entry.path[-2:-1] != ["index"]:
+                with self.data.value(key, entry.chunks[0]) as file:
+                    is_known = not torch.serialization.get_unsafe_globals_in_checkpoint(file)
+                if not is_known:
+                    self.unpickle(key)
+
+    def _read_chunk(self, key: str, chunk: Chunk) -> Tensor:
+        with self.data.value(key, chunk) as file:
+            tensor = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        if list(tensor.shape) != chunk.sizes:
+            raise Damaged(f"{key} has another shape than its file {HIDDEN} says")
+        return tensor
+
+    def _tensor(self, key: str, marker: State) -> SavedTensor:
+        entry = self._entries.get(key)
+        form = entry and entry.dtype and (DTYPES[entry.dtype], entry.shape)
+        if entry is None or form != (None if marker["pickled"] else (marker["dtype"], marker["shape"])):
+            raise Damaged(f"its file {HIDDEN} does not list {key} as it was saved")
+        return _InFolder(self, key, marker)
 
 
 class _InFolder(SavedTensor):
@@ -114,7 +133,7 @@ class _InFolder(SavedTensor):
         template = self._template(like, placements)
         if not self.can_read(template):
             raise ValueError(f"{self._key} is a tensor subclass or sparse, so it loads only as it was sharded")
-        part = reader.load(dcp.MetadataIndex(self._key)) if self.opaque else reader.read(self._key, template)
+        part = reader.unpickle(self._key) if self.opaque else reader.read(self._key, template)
         if is_dtensor(template):
             return DTensor(part.to(like.device), template._spec, requires_grad=False)
         device = reader.device if like is None else like.device

@@ -4,146 +4,161 @@ torch's own writer spans one process group, replaces a checkpoint in place, and 
 until it has written them all. This one writes the same files.
 """
 
-import math
-from collections.abc import Callable, Iterator
+import errno
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from ..._base.optimizers import State
+from ..._base.saved import is_opaque
 from ..transaction import VERSION
-from . import files
+from . import files, kept
+from .background import Background
+from .contents import Contents, data_name
 from .items import WriteItem, WriteItems
+from .plan import Plan
 from .ranks import AllRanks
+from .values import encode
+
+logger = logging.getLogger("updaters")
+
+Place = tuple[int, int, int]
+"""Where a value starts in its file, its length, and its checksum."""
 
 
-@dataclass
-class _Task:
-    key: str
-    """As the rank that writes it has listed it."""
-    path: tuple[str, ...]
-    item: WriteItem
-    position: int
+class Writer:
+    """One save to `folder`, which is `root` or, with `keep`, lies in it. After an error the old checkpoint stays."""
 
+    def __init__(self, root: Path, folder: Path, keep: int | None, ranks: AllRanks) -> None:
+        self._root, self._folder, self._keep, self._ranks = root, folder, keep, ranks
 
-def write(folder: object, ranks: AllRanks, sections: Callable[[], tuple[State, State]]) -> None:
-    """Replace the folder's checkpoint. On an error, which all ranks get, the old one stays.
+    def write(self, mine: WriteItems, background: Background | None) -> "Future[Path] | None":
+        """Whatever needs a collective or the run's own tensors is over when this returns."""
+        ranks = self._ranks
+        with self._cleared_away():
+            ranks.run(self._begin)
+            ranks.run(self._check_shared)
+            self._mailbox = ranks.mailbox(files.file_of(self._folder, ranks.token, ".store"))
+            sources = self._mailbox.ask_first(lambda: list(mine.items.values()), self._make_plan)
+            values = {key: mine.values[key] for key in sources}
+            if background is None:
+                places = ranks.run(lambda: self._write_file(values.values()))
+                self._mailbox.ask_first(lambda: places, self._commit)
+            else:
+                copies = ranks.run(lambda: _copied(values, background))
+        if background is None:
+            self._tidy()
+            return None
+        return background.start(lambda: self._write_in_thread(copies))
 
-    `sections()` gives what every rank has, and the parts of those sections that this rank alone has.
-    """
-    mine, header = WriteItems(ranks), {"version": VERSION, "stages": ranks.stages, "ranks": ranks.per_stage}
-    owned = ranks.results(lambda: mine.add_tensors(*sections()))
-    items = ranks.results(lambda: mine.add_indices(owned[ranks.stage * ranks.per_stage :][: ranks.per_stage], header))
-    values = mine.values
-    path = ranks.run(lambda: files.as_path(folder))
-    tasks = ranks.run(lambda: _assign(items, ranks))
-    first, older = ranks.position == 0, list[Path]()
+    def _write_in_thread(self, values: list[Tensor | bytes]) -> Path:
+        with self._cleared_away():
+            self._mailbox.ask_first(lambda: self._write_file(values), self._commit)
+        self._tidy()
+        return self._folder
 
-    def begin() -> None:
-        with _explained(path):
-            older.extend(files.begin_save(path, ranks.token) if first else ())
+    def _begin(self) -> None:
+        if self._ranks.position == 0:
+            with self._explained():
+                files.begin_save(self._folder, self._ranks.token)
+                kept.mark_as_newest(self._root, self._folder, self._ranks.token)
 
-    def write_mine() -> list[tuple[int, int]]:
-        with _explained(path):
-            return _write_file(path, ranks, [values[task.key] for task in tasks if task.position == ranks.position])
+    def _check_shared(self) -> None:
+        """Not before the first rank has begun, since NFS would remember that the file was missing."""
+        with self._explained():
+            if self._ranks.position and not files.has_begun(self._folder, self._ranks.token):
+                raise OSError("this rank does not see the folder that the first rank writes to")
 
-    def commit() -> None:
-        with _explained(path):
-            if first:
-                files.commit(path, ranks.token, _metadata(tasks, places, ranks), older)
+    def _make_plan(self, listed: Iterator[list[Any]]) -> list[list[str]]:
+        self._plan = Plan((map(WriteItem._make, each) for each in listed), self._ranks.stages, self._ranks.per_stage)
+        return self._plan.sources()
 
-    ranks.run(begin)
-    try:
-        places = ranks.results(write_mine)
-        ranks.run(commit)
-    except Exception:
-        if first:
-            with suppress(OSError):
-                files.drop_unfinished(path)
-        raise
+    def _write_file(self, values: Iterable[Tensor | bytes]) -> list[Place]:
+        places, path = [], self._folder / data_name(self._ranks.token, self._ranks.position)
+        with self._explained(), path.open("xb") as file:
+            for value in values:
+                start, summing = file.tell(), _Summing(file)
+                summing.write(value) if isinstance(value, bytes) else torch.save(_on_host(value), summing)  # type: ignore[arg-type]
+                places.append((start, file.tell() - start, summing.crc))
+            files.sync(file)
+        return places
 
+    def _commit(self, places: Iterator[list[Place]]) -> list[None]:
+        contents = Contents(VERSION, self._ranks.token, self._plan.entries(places))
+        with self._explained():
+            older = files.files_by_token(self._folder).keys() - {contents.token}
+            files.commit(self._folder, contents)
+        try:
+            files.sweep(self._folder, older)
+            if self._keep:
+                kept.prune(self._root, self._keep)
+        except OSError as error:  # The save has succeeded, and the next one tries again.
+            logger.warning("An older checkpoint in %s could not be deleted: %s", self._root, error)
+        return [None] * self._ranks.count
 
-def _assign(items: list[dict[str, WriteItem]], ranks: AllRanks) -> list[_Task]:
-    """Whatever several ranks have is written once, by the one with the least to write. All ranks get the same list."""
-    holders: dict[tuple[tuple[str, ...], tuple[int, ...]], list[_Task]] = {}
-    for position, listed in enumerate(items):
-        stage, rank = divmod(position, ranks.per_stage)
-        for key, item in listed.items():
-            common = item.checksum is None or item == items[position - rank].get(key)
-            path = (
-                item.path
-                if key == files.HEADER
-                else files.prefix(ranks.stages, stage, 0 if common else rank) + item.path
-            )
-            if item.nbytes or not math.prod(item.shape) or item.dtype is None:  # An empty shard is left out.
-                holders.setdefault((path, item.offsets), []).append(_Task(key, path, item, position))
-    loads, tasks, lacking = [0] * len(items), [], dict[tuple[str, ...], int]()
-    for candidates in holders.values():
-        tasks.append(task := min(candidates, key=lambda each: loads[each.position]))
-        loads[task.position] += task.item.nbytes
-        lacking[task.path] = lacking.get(task.path, math.prod(task.item.shape)) - math.prod(task.item.sizes)
-    if path := next((path for path, count in lacking.items() if count), ()):
-        raise ValueError(
-            f"The shards of {'.'.join(path)} on the updater's ranks do not make up one whole tensor. Save only "
-            "DTensors that lie on the model's ranks, under the same key on each."
-        )
-    return tasks
+    def _tidy(self) -> None:
+        if self._ranks.position == 0:
+            files.file_of(self._folder, self._ranks.token, ".store").unlink(missing_ok=True)
 
-
-def _write_file(folder: Path, ranks: AllRanks, values: list[Any]) -> list[tuple[int, int]]:
-    """Returns the offset and the length of each value."""
-    if not files.pending_file(folder, ranks.token).exists():
-        raise OSError("this rank does not see the folder that the first rank writes to")
-    places = []
-    with (folder / files.data_name(ranks.token, ranks.position)).open("xb") as file:
-        for value in values:
-            start = file.tell()
-            torch.save(_on_host(value), file)
-            places.append((start, file.tell() - start))
-        files.sync(file)
-    return places
-
-
-def _on_host(value: Any) -> Any:
-    """Of a view, `torch.save` would write all the memory behind it."""
-    if type(value) is not Tensor or value.layout is not torch.strided:
-        return value
-    value = value.cpu()
-    return value if value.untyped_storage().nbytes() == value.nbytes else value.clone()
-
-
-def _metadata(tasks: list[_Task], places: list[list[tuple[int, int]]], ranks: AllRanks) -> dcp.Metadata:
-    metadata = dcp.Metadata({}, {}, {}, dcp.StorageMeta(save_id=ranks.token), version="1.0.0")
-    sources = [(files.data_name(ranks.token, position), iter(each)) for position, each in enumerate(places)]
-    for task in tasks:
-        key, item, (name, remaining) = ".".join(task.path), task.item, sources[task.position]
-        if item.dtype is None:
-            metadata.state_dict_metadata[key], index = dcp.BytesStorageMetadata(), dcp.MetadataIndex(key)
-        else:
-            new = dcp.TensorStorageMetadata(dcp.TensorProperties(item.dtype), torch.Size(item.shape), [])
-            entry: Any = metadata.state_dict_metadata.setdefault(key, new)
-            index = dcp.MetadataIndex(key, item.offsets, len(entry.chunks))
-            entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes)))
-        metadata.planner_data[key], metadata.storage_data[index] = task.path, _StorageInfo(name, *next(remaining))
-    return metadata
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # `torch.save` hides it behind its own.
-        if not isinstance(cause, OSError):
+    @contextmanager
+    def _cleared_away(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self._ranks.position == 0:
+                with suppress(OSError):
+                    files.sweep(self._folder, [self._ranks.token])
+                    if self._keep:
+                        self._folder.rmdir()
             raise
-        message = (
-            f"The run could not be saved to {folder}: {cause.strerror or cause}. An earlier checkpoint there is "
-            "unchanged. Pass a folder that all ranks share and can write to, with room for a second checkpoint."
-        )
-        raise (OSError(cause.errno, message) if cause.errno else OSError(message)) from error
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__  # `torch.save` hides it behind its own.
+            if not isinstance(cause, OSError):
+                raise
+            if cause.errno == errno.ENOENT:
+                raise OSError(
+                    f"The run could not be saved to {self._folder}: its files were deleted meanwhile, as happens when "
+                    "another process saves there. Give each run a folder of its own."
+                ) from error
+            message = (
+                f"The run could not be saved to {self._folder}: {cause.strerror or cause}. An earlier checkpoint there "
+                "is unchanged. Pass a folder that all ranks share and can write to, with room for a second checkpoint."
+            )
+            raise (OSError(cause.errno, message) if cause.errno else OSError(message)) from error
+
+
+class _Summing:
+    """A file that keeps the checksum of what is written to it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.flush, self.crc = file, file.flush, 0
+
+    def write(self, data: bytes) -> int:
+        self.crc = zlib.crc32(data, self.crc)
+        return self._file.write(data)
+
+
+def _copied(values: dict[str, Tensor | bytes], background: Background) -> list[Tensor | bytes]:
+    tensors = {key: x for key, x in values.items() if isinstance(x, Tensor)}
+    copies = background.copy_to_host({key: x for key, x in tensors.items() if not is_opaque(x)})
+    pickled = {key: encode(x, key) for key, x in tensors.items() if key not in copies}
+    return list((values | copies | pickled).values())
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Of a view, `torch.save` would write all the memory behind it."""
+    if is_opaque(tensor):
+        return tensor
+    tensor = tensor.cpu()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

@@ -1,0 +1,84 @@
+"""The data files of a checkpoint, open for reading. No byte comes out of them before it has been verified."""
+
+import os
+import pickle
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from torch.distributed.checkpoint.utils import _create_file_view
+
+from ..transaction import Damaged
+from . import format_3
+from .contents import Chunk, Contents, data_name
+
+_PIECE = 2**18
+_MOST_OPEN = 256
+
+
+class DataFiles:
+    """They are opened at once, so that they can still be read when another process has replaced the checkpoint."""
+
+    def __init__(self, folder: Path, contents: Contents, closing: ExitStack) -> None:
+        self.contents, self._folder, self._open = contents, folder, dict[int, IO[bytes]]()
+        self.all_verified = False
+        """Whether the ranks between them have verified every chunk."""
+        chunks = {(x.writer, x.start): (key, x) for key, entry in contents.entries.items() for x in entry.chunks}
+        self._chunks = [chunks[place] for place in sorted(chunks)]
+        for writer, end in {x.writer: x.start + x.length for _, x in self._chunks}.items():
+            if not (path := folder / self._name(writer)).is_file():
+                raise Damaged(f"its file {path.name} is missing")
+            if len(self._open) < _MOST_OPEN:
+                self._open[writer] = closing.enter_context(path.open("rb"))
+            with self._file(writer) as file:
+                if (size := os.fstat(file.fileno()).st_size) != end:
+                    raise Damaged(f"its file {path.name} is {'cut short' if size < end else 'too long'}")
+
+    def verify(self, position: int, count: int) -> None:
+        """One of `count` parts of all the bytes."""
+        total, before = sum(chunk.length for _, chunk in self._chunks), 0
+        for key, chunk in self._chunks:
+            if before * count // total == position:
+                with self._file(chunk.writer) as file:
+                    self._verify(file, key, chunk)
+            before += chunk.length
+
+    @contextmanager
+    def value(self, key: str, chunk: Chunk) -> Iterator[Any]:
+        """A file that holds this chunk alone."""
+        with self._file(chunk.writer) as file:
+            if not self.all_verified:
+                self._verify(file, key, chunk)
+            try:
+                yield _view(file, chunk)
+            except (RuntimeError, EOFError, MemoryError, pickle.UnpicklingError) as error:
+                raise Damaged(f"{key} cannot be read from its file {self._name(chunk.writer)} ({error!r})") from error
+
+    def _verify(self, file: IO[bytes], key: str, chunk: Chunk) -> None:
+        if chunk.crc is None:
+            is_intact = format_3.is_intact(_view(file, chunk), chunk.length)
+        else:
+            crc, piece = 0, memoryview(bytearray(min(_PIECE, chunk.length)))
+            file.seek(chunk.start)
+            for left in range(chunk.length, 0, -_PIECE):
+                crc = zlib.crc32(piece[: file.readinto(piece[:left])], crc)  # type: ignore[attr-defined]
+            is_intact = crc == chunk.crc
+        if not is_intact:
+            raise Damaged(f"{key} in its file {self._name(chunk.writer)} has changed")
+
+    @contextmanager
+    def _file(self, writer: int) -> Iterator[IO[bytes]]:
+        if writer in self._open:
+            yield self._open[writer]
+        else:
+            with (self._folder / self._name(writer)).open("rb") as file:
+                yield file
+
+    def _name(self, writer: int) -> str:
+        return data_name(self.contents.token, writer)
+
+
+def _view(file: IO[bytes], chunk: Chunk) -> Any:
+    return _create_file_view(file, chunk.start, chunk.length)  # type: ignore[arg-type]
