@@ -13,6 +13,7 @@ from .scaler import LossScaler
 from .spikes import SkipSpikes
 from .transforms import Gradients
 from .updater import Updater, UpdaterWithScaler
+from .weights import read_weights
 from .xla import UpdaterXla, UpdaterXlaWithScaler
 
 __all__ = [
@@ -33,5 +34,6 @@ __all__ = [
     "add_updater_args",
     "create_updater",
     "create_updater_from_args",
+    "read_weights",
     "resolve_device",
 ]

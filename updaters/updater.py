@@ -3,9 +3,11 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -175,17 +177,42 @@ class Updater(Fields):
     # Checkpoints.
 
     @never_compiled
-    def save(self, folder: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
-        """Write the whole run to a folder, with the model and the caller's `extra`. Every rank must call it."""
-        checkpoints.save(self._run, folder, extra)
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        extra: Mapping[str, Any] | None = None,
+        *,
+        background: bool = False,
+        keep: int | None = None,
+        frozen: bool = True,
+    ) -> "Future[Path] | None":
+        """Write the whole run to a folder, with the model and the caller's `extra`. Every rank must call it.
+
+        `background=True` copies the run to the host, and returns a future of the checkpoint's path while a thread
+        writes. `keep=3` writes to `folder/update-<num_updates>`, and deletes all but the last 3 there. `frozen=False`
+        leaves out the parameters that the run has never trained.
+        """
+        return checkpoints.save(self._run, folder, extra, background, keep, frozen)
 
     @never_compiled
-    def load(self, folder: str | os.PathLike[str], strict: bool = True) -> Any:
-        """Resume from what `save` wrote, also on other ranks or with other wrappers, and return the `extra`.
+    def load(
+        self, folder: str | os.PathLike[str], strict: bool = True, *, options: Literal["saved", "built"] | None = None
+    ) -> Any:
+        """Verify what `save` wrote last, resume from it, also on other ranks or wrappers, and return the `extra`.
 
-        With `strict=False`, a weight, scheduler, EMA, average or transform that only one side has is a warning.
+        With `strict=False`, a weight, scheduler, EMA, average or transform that only one side has is a warning. If the
+        optimizer was built with other options than in the saved run, `options` has to say whose win.
         """
-        return checkpoints.load(self._run, folder, strict)
+        return checkpoints.load(self._run, folder, strict, options)
+
+    def request_stop(self) -> None:
+        """Have `should_stop` turn true within two updates. It is safe in a signal's handler, on any one rank."""
+        self._run.stop_requested = True
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether to save and stop now. It turns true in an update, is the same on all ranks, and never waits."""
+        return self._run.post_step.should_stop and not self._run.accumulator.window.count
 
     def state_dict(self) -> dict[str, Any]:
         """All that a bit-identical resume needs, but for the model. As in torch's, large tensors are no copies."""

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from pinned_runs import AFTER, BEFORE, RUNS, build, figures, train
 
 from helpers import assert_identical, everything
-from updaters._checkpoint.weights import with_model
+from updaters._run.checkpoints import folder_parts
 
 PARTS = [*build(0)._run.parts(per_rank=False)]
 
@@ -36,11 +36,12 @@ def assert_untouched(target, twin):
 
 
 @pytest.mark.parametrize(
-    ("container", "key"), [*(("state", key) for key in PARTS), *(("folder", key) for key in ("model", "ties", *PARTS))]
+    ("container", "key"),
+    [*(("state", key) for key in PARTS), *(("folder", key) for key in ("model", "ties", "trained", "options", *PARTS))],
 )
 def test_a_failure_after_each_parts_check(container, key, monkeypatch, tmp_path):
     source, target, twin = two_runs()
-    parts = with_model(target._run.parts(False), target._run.parameters, None)
+    parts = folder_parts(target._run, None)
     cls, check = type(parts[key]), type(parts[key]).check
 
     def failing(part, saved, loading):
@@ -89,6 +90,6 @@ def test_a_folder_and_a_state_have_the_same_keys_and_names(tmp_path):
     updater.save(tmp_path)
     state, stored = updater.state_dict()["updater"], dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
     sections = {key.removeprefix("index.") for key in stored if key.startswith("index.")}
-    assert sections - set(state) == {"model", "ties", "optimizers", "grad_scaler"}
+    assert sections - set(state) == {"model", "ties", "trained", "options", "random", "optimizers", "grad_scaler"}
     assert {f"masters.{name}" for name in state["masters"]} == {key for key in stored if key.startswith("masters.")}
     assert set(state["parameters"]) <= set(updater.export_weights())

@@ -11,6 +11,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .._base.optimizers import State
 from .._base.parts import Commit, Load, nothing
+from .._base.saved import LeftOut
 from .._base.scalars import Flag
 from .._base.tensors import HALF, for_each, local
 from .._base.wrapping import is_replaced, own_method, unwrap_all, wrap
@@ -118,7 +119,7 @@ class EmaFollower(Follower):
             learned = isinstance(target, nn.Parameter) or key.endswith(STATISTICS)  # A mask may hold inf by design.
             return load.inspect(f"{key} of the ema", value) if learned else value
 
-        return check_module(ema, saved, read, load)
+        return check_module(ema, {k: x for k, x in saved.items() if not isinstance(x, LeftOut)}, live, read, load)
 
 
 def _refuse_update(_: EmaFollower, call: "partial[Any]") -> None:

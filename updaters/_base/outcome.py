@@ -20,6 +20,10 @@ class Later(Generic[T]):
     def get(self) -> T:
         return self._value
 
+    def peek(self) -> T:
+        """The value without a wait, so its tensors may not have been fetched."""
+        return self._value
+
 
 class Outcome(NamedTuple):
     """The same on every rank. On a host that runs ahead, the fields are tensors until they are fetched."""
@@ -37,6 +41,8 @@ class Outcome(NamedTuple):
     clip_limit: float
     spikes_persist: Flag = False
     """Whether `SkipSpikes` now takes the high norms for the usual ones. It is looked at only after a skip."""
+    stop: Scalar = 0.0
+    """1 if some rank has called `request_stop()`."""
 
     def blames_the_batch(self, scales: bool) -> Flag:
         """Whether it was skipped, and not just because a loss scale overflowed."""

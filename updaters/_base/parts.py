@@ -47,6 +47,8 @@ class Load:
     """By a parameter's `id`, its key in the tree's model, if the tree has one."""
     groups: dict[int, list[int | None]] = field(default_factory=dict)
     """By an optimizer's `id`, the saved group that each of its own is matched with."""
+    options: str | None = None
+    """Whose options and schedule win: "saved" or "built". With None, they have to be the same."""
     undo: ExitStack = field(default_factory=ExitStack)
     mismatches: list[str] = field(default_factory=list)
     """What only one side has. With `strict`, that refuses the load."""

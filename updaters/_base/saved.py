@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tensors import PLAIN, is_dtensor, local
+from .._devices.traits import traits
+from .tensors import PLAIN, is_dtensor, local, storage_id
 
 Path = tuple[Any, ...]
 """The keys and positions that lead to a value in a tree of dicts, lists and tuples."""
@@ -32,6 +33,23 @@ class SavedTensor(ABC):
 
         The caller may keep the result and write to it only with `own`.
         """
+
+
+class LeftOut(SavedTensor):
+    """A parameter of which `frozen=False` has saved only the form."""
+
+    def can_read(self, like: Tensor) -> bool:
+        return False
+
+    def read(self, like: Tensor | None = None, placements: Sequence[Any] | None = None, own: bool = False) -> Tensor:
+        raise ValueError("it was saved with frozen=False, and lacks a tensor that is needed")
+
+
+def memory_of(tensor: Tensor) -> object:
+    """Equal for tensors that are the same view of the same memory. None where that cannot be told."""
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided or traits(tensor.device).records_graph:
+        return None
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def layout_of(tensor: object) -> Layout:

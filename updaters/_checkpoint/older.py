@@ -92,10 +92,17 @@ def read_folder(saved: State) -> State:
     """From the sections of a folder in format 3."""
     run, model = saved["run"], saved["model"]
     stepped = {name: saved["masters"].get(name) or model.get(name) for x in saved["optimizers"] for name in x["params"]}
+    ties = run.get("ties", {})
+    firsts = {ties.get(name, name): name for name in stepped}
+    names = {key: firsts[first] for key in model if (first := ties.get(key, key)) in firsts}
+    trained = {*saved["masters"], *(name for each in saved["optimizers"] for name in each["state"])}
+    keys = [key for key, name in names.items() if name in trained]
     return {
+        "trained": {"ever": keys, "now": keys, "names": names, "never_cast": []},
+        "options": None,
         **{key: saved[key] for key in ("model", "masters", "optimizers", "ema")},
         **{key: run[key] for key in (*_SAME_IN_ALL, "grad_scaler")},
-        "ties": run.get("ties", {}),
+        "ties": ties,
         "parameters": {name: [str(x.dtype), x.shape, None] for name, x in stepped.items() if x is not None},
         "averages": [{"setting": x, "values": y} for x, y in zip(run["averages"], saved["averages"], strict=True)],
         "window": run["window"] and _window(run["window"], saved["gradients"]),

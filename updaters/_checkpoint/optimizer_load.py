@@ -17,7 +17,7 @@ from .._weights.parameters import Parameters
 from .._weights.saved import SavedWeight
 
 # How a step is computed is the business of the optimizer in hand, not of the one that was saved.
-_KERNEL_FLAGS = ("fused", "foreach", "capturable")
+OF_THE_OPTIMIZER = ("fused", "foreach", "capturable", "decoupled_weight_decay")
 _NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
 # State that torch and timm keep in the shape of its parameter.
 _MOMENTS = ("exp_avg", "momentum_buffer", *_NEVER_NEGATIVE)
@@ -98,7 +98,7 @@ class OptimizerLoad:
         entries = {at: self._read(at, group)[0] for at, group in enumerate(self._groups())} if with_state else {}
         state = self._rest["state"] | {at: dict(entry) for at, entry in entries.items() if entry}
         groups = [
-            group | {flag: current[flag] for flag in _KERNEL_FLAGS if flag in current}
+            group | {flag: current[flag] for flag in OF_THE_OPTIMIZER if flag in current}
             for group, current in zip(self._rest["param_groups"], live, strict=True)
         ]
         optimizer.load_state_dict(self._rest | {"state": state, "param_groups": groups})

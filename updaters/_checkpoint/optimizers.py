@@ -73,6 +73,7 @@ class Optimizers:
                     f"{type(optimizer).__name__} needs the parameters that it was saved with, in their order"
                 )
             load.groups[id(optimizer)] = matches = _match_groups(named["groups"] or [], optimizer, load)
+            _check_decay(named["groups"] or [], optimizer, matches, load)
             state = self._as_its_own(named, optimizer, names, matches)
             commits.append(OptimizerLoad(optimizer, self._parameters, load).check(state))
         self._parameters.check()  # The saved groups may have options that a storage cannot go with.
@@ -102,6 +103,16 @@ class Optimizers:
         """The state that a constructor has made, as Adagrad's does, and that its step cannot do without."""
         entry = getattr(optimizer, "state", {}).get(param)
         return entry if entry and not rule_of(optimizer) and entry.get("step", self._num_updates) == 0 else None
+
+
+def _check_decay(saved: list[State], optimizer: Optimizer, matches: list[int | None], load: Load) -> None:
+    """Only this option tells the state of torch's AdamW from that of its Adam."""
+    key = "decoupled_weight_decay"
+    for group, at in zip(optimizer.param_groups, matches, strict=True):
+        if at is not None and key in group and (then := saved[at].get(key, group[key])) != group[key]:
+            name = type(optimizer).__name__
+            load.mismatches.append(f"it has {key}={then}, as from {'AdamW' if then else 'Adam'}, unlike this {name}")
+            return
 
 
 def _match_groups(saved: list[State], optimizer: Optimizer, load: Load) -> list[int | None]:

@@ -33,7 +33,7 @@ class Stateful:
 
     def check(self, saved: list[State] | None, load: Load) -> Commit:
         for each, state in self._pairs(saved, load):
-            _load_now(each, state, load)
+            load_now(each, state, load)
         return nothing
 
     def _pairs(self, saved: list[State] | None, load: Load) -> list[tuple[Any, State | None]]:
@@ -58,15 +58,18 @@ class SchedulerStates(Stateful):
         self._rates = [{key: group[key] for key in group.keys() & _RATES} for group in self._groups()]
 
     def check(self, saved: list[State] | None, load: Load) -> Commit:
+        if load.options == "built":  # `Options` steps them to the saved count.
+            return nothing
         starts_anew = moves = False
         for scheduler, state in self._pairs(saved, load):
-            if hasattr(scheduler, "step_update") and (state is None or type(scheduler).__module__.startswith("timm.")):
+            keeps_settings = type(scheduler).__module__.startswith("timm.") and load.options is None
+            if hasattr(scheduler, "step_update") and (state is None or keeps_settings):
                 moves |= repr(state) != repr(scheduler.state_dict())  # As in timm's script, it keeps its settings.
                 continue
             starts_anew |= state is None
             if matches := load.groups.get(id(getattr(scheduler, "optimizer", None))):
                 state = _follow_groups(state, scheduler.state_dict(), matches)
-            _load_now(scheduler, state, load)
+            load_now(scheduler, state, load)
         if saved and not self._objects:
             load.mismatches[-1] += " (so the learning rate stays as it was saved)"
 
@@ -99,7 +102,7 @@ class ScalerState:
         return partial(self._scaler.load_state_dict, saved)
 
 
-def _load_now(stateful: Any, state: State | None, load: Load) -> None:
+def load_now(stateful: Any, state: State | None, load: Load) -> None:
     if state is not None:
         load.undo.callback(_put_back, stateful, copy.deepcopy(stateful.state_dict()))
         stateful.load_state_dict(state)

@@ -13,6 +13,10 @@ Together = Callable[[Callable[[], Any]], Any]
 """Calls a function, and raises on all ranks if it has raised on any."""
 
 
+class Damaged(ValueError):
+    """A checkpoint's files are not as they were written."""
+
+
 def check_version(version: object) -> None:
     if version not in range(1, VERSION + 1):
         raise ValueError(f"its format version is {version!r}, which this release predates; upgrade updaters")

@@ -1,26 +1,19 @@
 """The parts of a checkpoint that hold weights: the model, and what the storages keep beside it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 
 from torch import Tensor, nn
 
 from .._base.checks import some_of
 from .._base.optimizers import State
-from .._base.parts import ByName, Commit, Load, Part, nothing
-from .._base.saved import SavedTensor
+from .._base.parts import ByName, Commit, Load, nothing
+from .._base.saved import LeftOut, SavedTensor
 from .._base.snapshot import Snapshot
 from .._weights.modules import check_module
 from .._weights.parameters import Parameters
 from .._weights.saved import SavedWeight
 from .._weights.transfer import Entries
-
-
-def with_model(
-    parts: Mapping[str, Part], parameters: Parameters, entries: Entries, elsewhere: Collection[str] = ()
-) -> dict[str, Part]:
-    """A folder has the model too, and that loads first."""
-    return {"model": Model(parameters, entries, elsewhere), "ties": Ties(entries), **parts}
 
 
 class Model:
@@ -41,6 +34,7 @@ class Model:
         values = {key: saved[load.model_keys.get(id(x), key)] for key, x in live.items() if key in saved}
         for key, value in values.items():
             _check_shape(key, value, live[key])
+        values = {key: value for key, value in values.items() if not isinstance(value, LeftOut)}
 
         def read(value: SavedTensor, target: Tensor) -> Tensor:
             weight = SavedWeight(target, load) if value.dtype != target.dtype else None
@@ -48,7 +42,8 @@ class Model:
             return value.read(target) if precise is None else precise
 
         inside = {wrapped[key]: value for key, value in values.items() if key in wrapped}
-        commit_module = check_module(self._module, inside, lambda key, target: read(inside[key], target), load)
+        targets = {wrapped[key]: live[key] for key in values if key in wrapped}
+        commit_module = check_module(self._module, inside, targets, lambda key, x: read(inside[key], x), load)
 
         def commit() -> None:
             for key in [key for key in values if key not in wrapped]:
@@ -65,7 +60,10 @@ def _check_shape(key: str, saved: object, target: object) -> None:
         raise ValueError(f"the model's {key} has no memory yet; call to_empty(), or make a lazy layer's first pass")
     shape = tuple(saved.shape) if isinstance(saved, SavedTensor) else None
     if shape != target.shape and (shape is None or isinstance(target, nn.Parameter)):  # A module may resize a buffer.
-        raise ValueError(f"{key} has shape {tuple(target.shape)}, and was saved with {shape}")
+        raise ValueError(
+            f"{key} has shape {tuple(target.shape)}, and was saved with {shape}; to start a new run from the other "
+            "weights, drop that key from updaters.read_weights(folder), and pass the rest to import_weights()"
+        )
 
 
 class Ties:

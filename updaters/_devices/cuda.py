@@ -41,7 +41,7 @@ class CudaDevice(Device):
         post_step.settle()
         post_step.deferred.run()
 
-    def fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
+    def _fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
         fetched = FetchedOutcome(outcome, _SentToHost)
         if scaler is not None:
             scaler.follow_later(fetched)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base.outcome import Later, Outcome
@@ -13,6 +14,7 @@ from .._health.replicas import ReplicaCheck
 from .._kernels.loader import KernelLookup, native_kernels
 from .._post_step.deferred import KeptOnDevice
 from .._post_step.post_step import PostStep
+from .._ranks.ranks import Ranks
 from .._ranks.reducer import Reducer
 from .._step.plan import StepOptions
 from .._step.planner import Planner
@@ -33,6 +35,8 @@ class Device:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.ranks = Ranks([], device)
+        """The run sets its own, once it knows them."""
 
     # Building a run.
 
@@ -76,9 +80,12 @@ class Device:
 
     def fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
         """Bring an outcome to the host, and have the loss scale follow it."""
+        return self._fetch(outcome._replace(stop=self.ranks.stop), scaler)
+
+    def _fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
         if scaler is not None:
             scaler.follow(outcome)
-        return Later(outcome)
+        return Later(outcome._replace(stop=outcome.stop.item()) if isinstance(outcome.stop, Tensor) else outcome)
 
     def end_call(self, post_step: PostStep, result: StepResult | None) -> None:
         """Runs when a call's gradients and snapshots are gone."""
@@ -88,6 +95,18 @@ class Device:
         return stats.as_of_now(fn), KeptOnDevice(args)
 
     # Checkpoints.
+
+    def random_state(self) -> dict[str, Any]:
+        """That of the device's own generator, if it has one, under the name of its type."""
+        module = getattr(torch, self._device.type, None)
+        if module is None or not hasattr(module, "get_rng_state"):
+            return {}
+        return {self._device.type: module.get_rng_state(self._device).tolist()}
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        if (numbers := state.get(self._device.type)) is not None:
+            saved = torch.tensor(numbers, dtype=torch.uint8, device="cpu")
+            getattr(torch, self._device.type).set_rng_state(saved, self._device)
 
     def after_load(self, optimizers: Sequence[Optimizer]) -> None:
         """Runs when the optimizers have their new state."""

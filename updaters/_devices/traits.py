@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Traits(NamedTuple):
     """Whether a copy from the host needs pinned memory in order not to wait."""
     make_scalar: Callable[[float, torch.device, torch.dtype], Tensor] = _filled_in
     """A copy from the host would wait. But in a recorded graph, each new constant would cost a compilation."""
-    current_stream: Callable[[torch.device], object] = str
+    current_stream: Callable[[torch.device], Any] = str
     """Gives what the device's work is queued on."""
 
 

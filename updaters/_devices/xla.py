@@ -82,7 +82,7 @@ class XlaDevice(Device):
         with undone_if(update.skip, changed, update.undo):
             work()
 
-    def fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
+    def _fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
         """The scale moves inside the graph. If it waited, the graph after a skip would be a new one."""
         if scaler is not None:
             scaler.follow(outcome)
@@ -104,6 +104,17 @@ class XlaDevice(Device):
 
     def deferred(self, fn: Callable[..., object], args: tuple[object, ...], stats: RunningStats) -> Call:
         return fn, _KeptOnXla(args)  # It runs after the next call, and sees the model as that left it.
+
+    def random_state(self) -> dict[str, Any]:
+        if self._device.type != "xla":
+            return super().random_state()
+        return {"xla": import_xla().core.xla_model.get_rng_state(str(self._device))}
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        if self._device.type != "xla":
+            super().set_random_state(state)
+        elif "xla" in state:
+            import_xla().core.xla_model.set_rng_state(state["xla"], str(self._device))
 
     def after_load(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in (each for each in reachable(optimizers) if isinstance(each, Optimizer)):

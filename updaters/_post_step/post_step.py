@@ -46,6 +46,7 @@ class PostStep:
         self.pending: Pending | None = None
         self.positions = Positions(None)
         """Those of the schedulers, as the last update left them."""
+        self.should_stop = self._stop_has_arrived = False
         self._hooks: list[weakref.finalize] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,6 +55,9 @@ class PostStep:
     def follow(self, pending: Pending, skip: Flag, schedulers: Schedulers) -> None:
         """Take in an update that has just been launched, and step the schedulers without a wait if that can be done."""
         self.pending, pending.waiting = pending, schedulers
+        # Ranks may settle at different times, so a stop that is still on the device counts from the next update on.
+        stop = pending.outcome.peek().stop
+        self.should_stop = self._stop_has_arrived or (not isinstance(stop, Tensor) and bool(stop))
         if isinstance(skip, Tensor) and schedulers is not None:
             pending.waiting = None
             if (undo := step_tentatively(schedulers, self._optimizers, self.num_updates + 1)) is None:
@@ -80,6 +84,7 @@ class PostStep:
             return
         with hold_signals(), no_grad_no_autocast(self._device):
             outcome, self.pending = pending.outcome.get(), None
+            self._stop_has_arrived |= bool(outcome.stop)
             if outcome.skipped:
                 for undo in reversed(pending.undo):
                     undo()

@@ -31,6 +31,8 @@ class Ranks:
         self.count = math.prod(map(dist.get_world_size, self.groups))
         self.stages: Ranks | None = None
         """This rank and its peers in the other stages of a pipeline."""
+        self.stop: Scalar = 0.0
+        """1 if this rank was asked to stop. It rides along in `pool` and `join_stages`, and then says if any was."""
 
     @property
     def many(self) -> bool:
@@ -56,18 +58,22 @@ class Ranks:
         """The power mean of the ranks' norms, the mean of each of `means`, and the maximum of each of `peaks`."""
         if not self.many:
             return Pooled(norm, list(means), list(peaks))
-        norms, averaged, maximised = self._gather_scalars([norm, *means, *peaks]).split([1, len(means), len(peaks)], 1)
+        rows = self._gather_scalars([norm, *means, *peaks, self.stop])
+        norms, averaged, maximised = rows.split([1, len(means), len(peaks) + 1], 1)
+        *largest, self.stop = maximised.amax(0).unbind()
         return Pooled(
             safe_norm(norms, order) / self.count ** (1 / order),
             list(averaged.mean(0).unbind()) if means else [],
-            list(maximised.amax(0).unbind()) if peaks else [],
+            list(largest),
         )
 
     def join_stages(self, norm: Scalar, order: float, value: Scalar = 0.0) -> tuple[Scalar, Scalar]:
         """The norm of all stages of a pipeline together, and the mean of their `value`."""
         if self.stages is None:
             return norm, value
+        self.stages.stop = self.stop
         pooled = self.stages.pool(norm, order, [value])
+        self.stop = self.stages.stop
         return pooled.norm * self.stages.count ** (1 / order), pooled.means[0]
 
     @contextmanager

@@ -1,5 +1,6 @@
 """The parts of one training run, and the ways in to them."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -16,8 +17,11 @@ from .._base.optimizers import needs_closure
 from .._base.parts import Part
 from .._base.signals import hold_signals
 from .._base.warnings import Warner
+from .._checkpoint.folder.background import Background
 from .._checkpoint.optimizers import Optimizers
+from .._checkpoint.options import Built
 from .._checkpoint.stateful import ScalerState, SchedulerStates, Stateful
+from .._checkpoint.trained import EverTrained
 from .._checkpoint.weights import MasterWeights, Storages
 from .._devices.eager import Device
 from .._gradients.accumulator import Accumulator
@@ -70,7 +74,7 @@ class Run:
             self.planner.require_kernels(self.step_options())
         self.reducer = reducer = device.reducer(find_reducer(module, optimizers, place, fields.process_group))
         reducer.check_optimizers(optimizers)
-        self.ranks = reducer.ranks
+        self.ranks = device.ranks = reducer.ranks
         if fields.pipeline_group is not None:
             self.ranks.stages = Ranks([fields.pipeline_group], place)
         parameters.placement = find_placement(fields.shard_state, module, optimizers, reducer, place)
@@ -80,7 +84,11 @@ class Run:
         self.post_step = PostStep(self.monitor, optimizers, place)
         self.accumulator = Accumulator(parameters, reducer, place)
         self.accumulator.first_pass.expects_float16 = uses_float16(fields.precision, module, optimizers)
-        self.idle_clip_fn = False
+        self.idle_clip_fn = self.stop_requested = False
+        self.built, self.ever_trained = Built(optimizers, fields.scheduler), EverTrained(parameters)
+        self.background = Background()
+        self.thread = threading.get_ident()
+        """The one that trains."""
         self._start()
 
     def _start(self) -> None:
@@ -122,7 +130,9 @@ class Run:
         self.device.begin_call(self.post_step)
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
+            self.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
             result = work()
+            self.ever_trained.follow()
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self.monitor.stuck is not None and not self.accumulator.window.count
         self.device.end_call(self.post_step, result)
@@ -137,8 +147,7 @@ class Run:
         With `closed_for`, that action needs the window to be closed. A block that `loads` may follow one that failed.
         What does not depend on the last update's outcome need not wait for it, and passes `settles=False`.
         """
-        if not (loads and self.refusal == HALF_LOADED):
-            self.check_usable()
+        self.check_usable(loads)
         if closed_for:
             self.accumulator.check_closed(closed_for)
         with hold_signals(), no_grad_no_autocast(self.torch_device):
@@ -156,14 +165,15 @@ class Run:
             if loads:
                 self.device.after_load(self.optimizers)
 
-    def check_usable(self) -> None:
-        if self.refusal:
+    def check_usable(self, loads: bool = False) -> None:
+        if self.refusal and not (loads and self.refusal == HALF_LOADED):
             raise RuntimeError(self.refusal)
 
     def note_load(self, halfway: bool) -> None:
         self.refusal = HALF_LOADED if halfway else None
 
     def close(self) -> None:
+        self.background.close()
         with self.access():
             self.parameters.detach()
             self.reducer.close()
@@ -183,6 +193,7 @@ class Run:
         elif name == "scheduler":
             check_not_idle(value, self.optimizers)
             self.post_step.positions = Positions(None)
+            self.built.start(value, self.post_step.true_count())
         elif name == "accum_steps" and self.refusal != CLOSED:
             self.accumulator.set_steps(value)
         elif name == "fuse":

@@ -50,11 +50,11 @@ def averaged(run: Run, index: int) -> Iterator[None]:
         average = run.averages.started(index)
     run.post_step.deferred.run()
     with ExitStack() as stack:
+        stack.callback(setattr, run, "refusal", None)
+        run.refusal = _AVERAGED  # From before the first weight changes, since a signal's handler may save at any time.
         stack.callback(run.device.end_call, run.post_step, None)
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(transfer.temporary_weights(run.parameters, average, run.torch_device))
         stack.enter_context(run.reducer.evaluation())
         stack.callback(run.reducer.reshard)
-        stack.callback(setattr, run, "refusal", None)
-        run.refusal = _AVERAGED
         yield

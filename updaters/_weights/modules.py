@@ -20,24 +20,33 @@ _TRUSTED = ("torch", "updaters", "logging")
 
 
 def check_module(
-    module: nn.Module, saved: Mapping[str, Any], read: Callable[[str, Tensor], Tensor], load: Load
+    module: nn.Module,
+    saved: Mapping[str, Any],
+    live: Mapping[str, Any],
+    read: Callable[[str, Tensor], Tensor],
+    load: Load,
 ) -> Commit:
-    """`saved` has some keys of the module's `state_dict()`. `read(key, target)` gives the values to copy into one.
+    """`saved` and `live` have some keys of the module's `state_dict()`. `read(key, target)` gives a key's values.
 
     `load_state_dict` would need all values at once, so it gets only those that cannot be copied in place: what a module
     makes up as it is saved, and the buffers that it has to resize.
     """
-    live, own = module.state_dict(keep_vars=True), {id(table[name]) for table, name in places(module)}
+    own = {id(table[name]) for table, name in places(module)}
     fits = {key for key, x in saved.items() if id(live[key]) in own and getattr(x, "shape", None) == live[key].shape}
     targets = dict({id(live[key]): (key, live[key]) for key in saved if key in fits}.values())
     for key, target in targets.items():
         check_like(key, saved[key], target)
     others = {key: _read_other(value, live[key]) for key, value in saved.items() if key not in fits}
 
+    def load_others(values: Mapping[str, Any], undo: ExitStack | None = None) -> None:
+        for key in load_entries(module, values, undo):
+            if isinstance(live[key], Tensor) and not is_same(values[key], live[key].detach()):
+                raise ValueError(f"the model's load_state_dict() does not take the {key} that its state_dict() gives")
+
     def commit() -> None:
         for key, target in targets.items():
             target.copy_(read(key, target))
-        load_entries(module, others)
+        load_others(others)
 
     if any(map(_has_foreign_load_code, module.modules())):  # It may refuse any value, so it has to see them now.
         state = module.state_dict()
@@ -47,7 +56,7 @@ def check_module(
         commit()
         return nothing
     if others:
-        load_entries(module, copy.deepcopy(others), load.undo)
+        load_others(copy.deepcopy(others), load.undo)
     return commit
 
 
@@ -81,6 +90,10 @@ def copies_of_a_load(module: nn.Module, state: Mapping[str, Any]) -> tuple[list[
             return copies, set(module.load_state_dict(dict(state), strict=False).unexpected_keys)
     finally:
         torch.__future__.set_swap_module_params_on_conversion(swaps)
+
+
+def is_same(new: Any, old: Any) -> bool:
+    return type(new) is type(old) is Tensor and new.dtype is old.dtype and torch.equal(new.cpu(), old.cpu())
 
 
 def _reload(module: nn.Module, entries: Mapping[str, Any]) -> None:

@@ -12,11 +12,12 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from .._base.checks import brief, some_of
 from .._base.contexts import no_grad_no_autocast
+from .._base.saved import memory_of
 from .._base.signals import hold_signals
 from .._base.tensors import HALF, PLAIN, is_dtensor, local, storage_id, whole
 from .._devices.traits import off_graph, traits
 from .model import places, plain_names, swapped, unwrap
-from .modules import copies_of_a_load, load_entries
+from .modules import copies_of_a_load, is_same, load_entries
 from .parameters import Parameters
 from .storage import WeightStorage
 
@@ -34,6 +35,10 @@ class Entries:
         for key, param in zip(plain_names(model, params), params.values(), strict=True):
             if _is_detached(self.values.get(key), param):
                 self.values[key] = param
+        made_up = {key: x for key, x in self.values.items() if type(x) is Tensor and id(x) not in self._live}
+        if made_up:  # An adapter's `state_dict()` also gives them other names.
+            by_memory = {at: param for param in params.values() if (at := memory_of(param))}
+            self.values |= {key: by_memory.get(memory_of(x), x) for key, x in made_up.items()}
         self.values |= {name: x for name, x in parameters.named().items() if id(x) not in self._live}
         shown = set(map(id, self.values.values()))
         self.hidden = [x for x in parameters.storages if id(x.param) not in shown and x.shape is not None]
@@ -52,10 +57,7 @@ def export_weights(
     parameters: Parameters, dtype: torch.dtype | None, average: Mapping[WeightStorage, Tensor], keep: bool
 ) -> dict[str, Any]:
     """Without `keep`, this rank only takes part in gathering the shards."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(
-            f"dtype={brief(dtype)} is not a floating-point dtype. Pass one such as torch.bfloat16, or None."
-        )
+    check_export_dtype(dtype)
     entries, copies, fetch = Entries(parameters), dict[int, Any](), parameters.placement.fetch
     made_up = [key for key, value in entries.values.items() if isinstance(value, Tensor) and not entries.is_live(value)]
     if entries.hidden and made_up:
@@ -78,7 +80,7 @@ def export_weights(
         if not keep or not isinstance(source, Tensor):
             copies[id(value)] = copy.deepcopy(source) if keep else None
         elif entries.is_plain(value) and source.layout is torch.strided:
-            cast = _export_dtype(source, dtype, trained=storage is not None and value.requires_grad)
+            cast = export_dtype(source, dtype, trained=storage is not None and value.requires_grad)
             source = off_graph(source.detach())
             copies[id(value)] = source.to("cpu", cast, copy=True, memory_format=torch.contiguous_format)
         else:
@@ -93,7 +95,14 @@ def _precise(storage: WeightStorage, average: Mapping[WeightStorage, Tensor], dt
     return storage.param if dtype is storage.stepped.dtype is storage.param.dtype else storage.read_merged()
 
 
-def _export_dtype(source: Tensor, asked: torch.dtype | None, trained: bool) -> torch.dtype:
+def check_export_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"dtype={brief(dtype)} is not a floating-point dtype. Pass one such as torch.bfloat16, or None."
+        )
+
+
+def export_dtype(source: Tensor, asked: torch.dtype | None, trained: bool) -> torch.dtype:
     if asked is not None and source.is_floating_point() and source.itemsize > 1:
         return asked
     return torch.float32 if trained and source.dtype in HALF else source.dtype
@@ -169,7 +178,7 @@ class Import:
     def _load_through_modules(self, keys: list[str], undo: bool) -> None:
         """Extra state and quantised weights. The modules may refuse them, so they come before all else."""
         entries = self._entries
-        new = {key: self._state[key] for key in keys if not _is_same(self._state[key], entries.values[key])}
+        new = {key: self._state[key] for key in keys if not is_same(self._state[key], entries.values[key])}
         if not new:
             return
         try:
@@ -267,10 +276,6 @@ def _is_detached(value: object, param: Tensor) -> bool:
     """Whether a module has saved this parameter as a tensor of its own over the same memory."""
     plain = type(value) is Tensor and type(param) is nn.Parameter and value.layout is param.layout is torch.strided
     return plain and value.shape == param.shape and _same_memory(value, param)  # type: ignore[attr-defined, arg-type]
-
-
-def _is_same(new: object, old: object) -> bool:
-    return type(new) is type(old) is Tensor and new.dtype is old.dtype and torch.equal(new.cpu(), old.cpu())  # type: ignore[attr-defined]
 
 
 def _sharded_like(value: Tensor, target: Tensor) -> Tensor:

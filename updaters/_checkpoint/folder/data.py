@@ -1,5 +1,6 @@
 """The data files of a checkpoint, open for reading. No byte comes out of them before it has been verified."""
 
+import io
 import os
 import pickle
 import zlib
@@ -7,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-from torch.distributed.checkpoint.utils import _create_file_view
 
 from ..transaction import Damaged
 from . import format_3
@@ -22,7 +21,7 @@ class DataFiles:
     """They are opened at once, so that they can still be read when another process has replaced the checkpoint."""
 
     def __init__(self, folder: Path, contents: Contents, closing: ExitStack) -> None:
-        self.contents, self._folder, self._open = contents, folder, dict[int, IO[bytes]]()
+        self.contents, self.folder, self._open = contents, folder, dict[int, IO[bytes]]()
         self.all_verified = False
         """Whether the ranks between them have verified every chunk."""
         chunks = {(x.writer, x.start): (key, x) for key, entry in contents.entries.items() for x in entry.chunks}
@@ -52,13 +51,13 @@ class DataFiles:
             if not self.all_verified:
                 self._verify(file, key, chunk)
             try:
-                yield _view(file, chunk)
+                yield _View(file, chunk)
             except (RuntimeError, EOFError, MemoryError, pickle.UnpicklingError) as error:
                 raise Damaged(f"{key} cannot be read from its file {self._name(chunk.writer)} ({error!r})") from error
 
     def _verify(self, file: IO[bytes], key: str, chunk: Chunk) -> None:
         if chunk.crc is None:
-            is_intact = format_3.is_intact(_view(file, chunk), chunk.length)
+            is_intact = format_3.is_intact(_View(file, chunk), chunk.length)
         else:
             crc, piece = 0, memoryview(bytearray(min(_PIECE, chunk.length)))
             file.seek(chunk.start)
@@ -73,12 +72,32 @@ class DataFiles:
         if writer in self._open:
             yield self._open[writer]
         else:
-            with (self._folder / self._name(writer)).open("rb") as file:
+            with (self.folder / self._name(writer)).open("rb") as file:
                 yield file
 
     def _name(self, writer: int) -> str:
         return data_name(self.contents.token, writer)
 
 
-def _view(file: IO[bytes], chunk: Chunk) -> Any:
-    return _create_file_view(file, chunk.start, chunk.length)  # type: ignore[arg-type]
+class _View(io.RawIOBase):
+    """A chunk's part of a file."""
+
+    def __init__(self, file: Any, chunk: Chunk) -> None:
+        self._file, self._start, self._length, self._at = file, chunk.start, chunk.length, 0
+        file.seek(chunk.start)
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0 if whence == os.SEEK_SET else self._at if whence == os.SEEK_CUR else self._length)
+        self._file.seek(self._start + self._at)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[: max(self._length - self._at, 0)])
+        self._at += count
+        return count

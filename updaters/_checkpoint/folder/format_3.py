@@ -5,7 +5,7 @@ import pickle
 import pickletools
 import re
 import zipfile
-from typing import IO, Any
+from typing import Any
 
 from ..transaction import Damaged
 from .contents import DTYPES, HEADER, Chunk, Contents, Entry, checked
@@ -55,7 +55,7 @@ def read_contents(data: bytes, name: str) -> Contents:
     return contents
 
 
-def is_intact(value: IO[bytes], length: int) -> bool:
+def is_intact(value: Any, length: int) -> bool:
     """Each value is a zip archive, with checksums that `torch.load` does not look at."""
     try:
         with zipfile.ZipFile(value) as archive:

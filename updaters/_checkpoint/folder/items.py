@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._base.optimizers import State
-from ..._base.saved import LeftOut, Path, is_opaque, layout_of, map_leaves
-from ..._base.tensors import is_dtensor, local, storage_id
+from ..._base.saved import LeftOut, Path, is_opaque, layout_of, map_leaves, memory_of
+from ..._base.tensors import is_dtensor, local
 from ..._devices.traits import off_graph, traits
 from .contents import HEADER, MARKER
 from .values import encode, tensor_digest, value_digest
@@ -39,7 +39,7 @@ class WriteItems:
 
     def __init__(self, compared: bool) -> None:
         self._compared, self._indices = compared, dict[str, Any]()
-        self._first: dict[object, WriteItem] = {}  # By the memory of a tensor.
+        self._first: dict[object, tuple[WriteItem, Tensor]] = {}  # By a tensor's memory, which this keeps in use.
         self._loadable: set[type] = set()
         self.items: dict[str, WriteItem] = {}
         self.values: dict[str, Tensor | bytes] = {}
@@ -68,9 +68,9 @@ class WriteItems:
             raise ValueError(f"{key} has no values yet. Initialise the model before you save it.")
         if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
             raise ValueError(f"{key} is a DTensor of partial values. Redistribute it before you save it.")
-        if (memory := (_memory_of(tensor), owned)) not in self._first:
-            self._first[memory] = self._describe(key, tensor, owned)
-        self.items[key] = self._first[memory]._replace(path=names)
+        if (memory := (memory_of(tensor) or id(tensor), owned)) not in self._first:
+            self._first[memory] = self._describe(key, tensor, owned), tensor
+        self.items[key] = self._first[memory][0]._replace(path=names)
         on_host = tensor.is_cpu or traits(tensor.device).records_graph
         form = {"shape": list(tensor.shape), "dtype": tensor.dtype, "layout": layout_of(tensor)}
         return {MARKER: key, **form, "on_host": on_host, "pickled": is_opaque(tensor)}
@@ -89,13 +89,6 @@ class WriteItems:
             return WriteItem([], key, nbytes, None, str(part.dtype), shape, list(chunk.offsets), list(chunk.sizes))
         digest = tensor_digest(off_graph(part)) if self._compared and not owned else digest
         return WriteItem([], key, nbytes, digest, str(part.dtype), shape, [0] * part.ndim, shape)
-
-
-def _memory_of(tensor: Tensor) -> object:
-    """Equal for the names of one tied weight."""
-    if is_opaque(tensor) or is_dtensor(tensor) or traits(tensor.device).records_graph:
-        return id(tensor)
-    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def _merged(index: Any, part: Any) -> Any:

@@ -1,76 +1,70 @@
-"""Loading a folder: finding this rank's tree in it, and having all ranks take or refuse that together."""
+"""Finding this rank's tree in a folder, once all ranks have verified the folder together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..._base.checks import check_flag
 from ..._base.optimizers import State
-from ..._base.parts import Load, Part
-from ..._base.saved import SavedTensor, layout_of, read_all
+from ..._base.parts import Load
+from ..._base.saved import LeftOut, SavedTensor, layout_of, read_all
 from ..._base.tensors import is_dtensor
 from ..._base.warnings import warn
 from ..._weights.parameters import Parameters
 from ..._weights.transfer import Entries
-from .. import older
-from ..transaction import VERSION, load_parts, refusing
-from ..weights import with_model
-from .files import as_path, read_metadata
+from .newest import open_newest
 from .ranks import AllRanks
 from .reader import Reader
 
 
-def load_folder(
-    parts: Mapping[str, Part],
-    parameters: Parameters,
-    ranks: AllRanks,
-    folder: object,
-    strict: bool,
-    halfway: Callable[[bool], None],
-) -> dict[str, Any] | None:
-    """Returns the `extra`."""
-    ranks.run(lambda: check_flag("strict", strict))
-    path = ranks.run(lambda: as_path(folder))
-    subject, entries = f"The checkpoint in {path}", Entries(parameters)
-    with ExitStack() as closing:
-        reader = _open(path, ranks, closing)
+class Checkpoint(NamedTuple):
+    """What one rank is to load."""
+
+    subject: str
+    """What an error calls it."""
+    load: Load
+    entries: Entries
+    elsewhere: frozenset[str]
+    """The model's keys in a pipeline's other stages, if the checkpoint is of the whole model."""
+    random: State | None
+    extra: Any
+
+
+@contextmanager
+def opened(root: Path, ranks: AllRanks, parameters: Parameters) -> Iterator[Checkpoint]:
+    """The newest checkpoint that is whole. Its tensors can be read in this block."""
+    entries = ranks.run(lambda: Entries(parameters))
+
+    def verified(reader: Reader) -> tuple[Reader, Checkpoint]:
+        ranks.run(lambda: reader.data.verify(ranks.position, ranks.count))
+        reader.data.all_verified = True
         reader.device, reader.sharded = ranks.device, [x.param for x in parameters.storages if is_dtensor(x.param)]
-        elsewhere = set().union(*ranks.gather(list(entries.values))) if ranks.stages > reader.stages else set()
+        elsewhere = frozenset[str]().union(*ranks.gather(list(entries.values)) if ranks.stages > reader.stages else ())
+        return reader, ranks.run(lambda: read(reader, elsewhere))
 
-        def read() -> tuple[Load, Any]:
-            with refusing(subject):
-                return _matched(_read_tree(reader, ranks, entries), parameters, entries), _read_extra(reader, ranks)
+    def read(reader: Reader, elsewhere: frozenset[str]) -> Checkpoint:
+        reader.check_classes()
+        load = _matched(_read_tree(reader, ranks, entries), parameters, entries)
+        random = None if _has_moved(reader, ranks) else reader.section("random", ranks.stage, ranks.rank)
+        subject = f"The checkpoint in {reader.data.folder}"
+        return Checkpoint(subject, load, entries, elsewhere, random, _read_extra(reader, ranks))
 
-        load, extra = ranks.run(read)
-        load_parts(with_model(parts, parameters, entries, elsewhere), load, strict, subject, halfway, ranks.run)
-    then, now = reader.stages * reader.per_stage, ranks.stages * ranks.per_stage
-    moved = (reader.stages, reader.per_stage) != (ranks.stages, ranks.per_stage)
-    if moved and "extra" in map(_section, reader.differing()):
+    with ExitStack() as closing:
+        reader, checkpoint = open_newest(root, ranks, closing, verified)
+        yield checkpoint
+    if _has_moved(reader, ranks) and "extra" in map(_section, reader.differing()):
         warn(
-            f"The run was saved on {then} ranks, whose extra differed, and now has {now}. Each rank gets its own, or "
-            "rank 0's. Check what depends on the number of ranks, such as a loader's position or a random seed."
+            f"The run was saved on {reader.stages * reader.per_stage} ranks, whose extra differed, and now has "
+            f"{ranks.count}. Each rank gets its own, or rank 0's. Check what depends on the number of ranks, such as "
+            "a loader's position or a random seed."
         )
-    return extra
 
 
-def _open(folder: Path, ranks: AllRanks, closing: ExitStack) -> Reader:
-    def open_mine() -> Reader | None:
-        try:
-            metadata = read_metadata(folder)
-            return None if metadata is None else Reader(folder, metadata, closing)
-        except (ValueError, FileNotFoundError) as error:  # The second would say that there is no checkpoint.
-            raise ValueError(f"The checkpoint in {folder} cannot be loaded: {error}.") from error
-
-    reader = ranks.run(open_mine)
-    if len(set(ranks.gather(reader and reader.token))) > 1:
-        raise ValueError(f"The ranks do not see the same checkpoint in {folder}. Pass a folder that all of them share.")
-    if reader is None:
-        raise FileNotFoundError(f"No save was ever completed in {folder}. Pass the folder that updater.save() got.")
-    return reader
+def _has_moved(reader: Reader, ranks: AllRanks) -> bool:
+    return (reader.stages, reader.per_stage) != (ranks.stages, ranks.per_stage)
 
 
 def _read_tree(reader: Reader, ranks: AllRanks, entries: Entries) -> State:
@@ -90,10 +84,7 @@ def _read_tree(reader: Reader, ranks: AllRanks, entries: Entries) -> State:
                 f"saved for each, so it loads only on {reader.per_stage} ranks that are sharded as those were, and "
                 f"this run has {ranks.per_stage}"
             )
-    tree = {
-        key: reader.section(key, stage, ranks.rank if alike else 0) for key in reader.sections(stage) if key != "extra"
-    }
-    return tree if reader.version == VERSION else older.read_folder(tree)
+    return reader.tree(stage, ranks.rank if alike else 0, lambda section: section not in ("extra", "random"))
 
 
 def _matched(tree: State, parameters: Parameters, entries: Entries) -> Load:
@@ -105,7 +96,8 @@ def _matched(tree: State, parameters: Parameters, entries: Entries) -> Load:
         id(x.param): next((k for k in (x.name, *keys[id(x.param)]) if k in known), x.name) for x in parameters.storages
     }
     names |= {id(x): keys[id(x)][0] for x in parameters.model.parameters() if id(x) not in names and keys[id(x)]}
-    in_model = {at: [key for key in (name, *keys[at]) if key in tree["model"]] for at, name in names.items()}
+    saved = {key for key, value in tree["model"].items() if not isinstance(value, LeftOut)}
+    in_model = {at: [key for key in (name, *keys[at]) if key in saved] for at, name in names.items()}
     return Load(tree, names, streams=True, model_keys={at: found[0] for at, found in in_model.items() if found})
 
 
@@ -119,5 +111,5 @@ def _read_extra(reader: Reader, ranks: AllRanks) -> Any:
     return None
 
 
-def _section(path: tuple[str, ...]) -> str:
+def _section(path: list[str]) -> str:
     return path[path[0] == "index"]

@@ -60,6 +60,11 @@ class AllRanks:
         self.results(lambda: results.append(work()))
         return results[0]
 
+    def check_alike(self, action: str, **arguments: object) -> None:
+        for at, theirs in enumerate(everyone := self.gather(arguments)):
+            if theirs != everyone[0]:
+                raise ValueError(f"{action}() got {everyone[0]} on rank 0, and {theirs} on rank {at}. Pass the same.")
+
     def mailbox(self, file: Path) -> Mailbox:
         """XLA's replicas may have no store. They get one in this `file`."""
         store = None

@@ -1,7 +1,7 @@
 """Reading a checkpoint's indices, and any shard of any of its tensors."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..._base.optimizers import State
 from ..._base.saved import LeftOut, SavedTensor, layout_of
 from ..._base.tensors import box, is_dtensor, local
 from ..._devices.traits import traits
+from .. import older
 from ..transaction import Damaged
 from .contents import DTYPES, HEADER, MARKER, Chunk, prefix, tensor_metadata
 from .data import DataFiles
@@ -42,10 +43,12 @@ class Reader:
         paths = (entry.path[self.stages > 1 :] for entry in self._entries.values())
         return [path[1:] for path in paths if path and path[0].startswith("rank")]
 
-    def sections(self, stage: int) -> list[str]:
-        """The keys of the tree."""
+    def tree(self, stage: int, rank: int, is_wanted: Callable[[str], bool]) -> State:
+        """Some of the sections, in today's form whatever the format."""
         start = [*prefix(self.stages, stage, 0), "index"]
-        return [entry.path[-1] for entry in self._entries.values() if entry.path[:-1] == start]
+        names = [entry.path[-1] for entry in self._entries.values() if entry.path[:-1] == start]
+        tree = {name: self.section(name, stage, rank) for name in filter(is_wanted, names)}
+        return older.read_folder(tree) if self.version == 3 else tree
 
     def section(self, name: str, stage: int, rank: int) -> Any:
         """It has a `SavedTensor` for each tensor, and is None if it was not saved."""

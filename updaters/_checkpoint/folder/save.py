@@ -1,42 +1,33 @@
-"""Saving the tree as a folder."""
+"""From a run's parts to what each rank could write."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
-from ..._base.checks import brief
 from ..._base.optimizers import State
-from ..._base.parts import ByName, Part
+from ..._base.parts import ByName
 from ..._base.saved import map_leaves
-from ..._gradients.accumulator import Accumulator
-from ..._weights.transfer import Entries
-from ..weights import with_model
+from ..._weights.parameters import Parameters
+from ..transaction import VERSION
+from .items import WriteItems
 from .ranks import AllRanks
-from .writer import write
 
 
-def save_folder(
-    parts: Mapping[str, Part],
-    accumulator: Accumulator,
-    ranks: AllRanks,
-    folder: object,
-    extra: Mapping[str, Any] | None,
-) -> None:
-    parameters = accumulator.parameters
+def write_items(make_tree: Callable[[], State], parameters: Parameters, ranks: AllRanks) -> WriteItems:
+    """All that can be wrong with the values is found here, before the folder is touched."""
+    mine, header = (
+        WriteItems(ranks.per_stage > 1),
+        {"version": VERSION, "stages": ranks.stages, "ranks": ranks.per_stage},
+    )
+    owned = ranks.results(lambda: mine.add_tensors(*_split(make_tree(), parameters)))
+    ranks.run(lambda: mine.add_indices(owned[ranks.stage * ranks.per_stage :][: ranks.per_stage], header))
+    return mine
 
-    def trees() -> tuple[State, State]:
-        """What all ranks have, and what this rank alone has as its owner."""
-        if not isinstance(extra, Mapping | None):
-            raise TypeError(f"extra={brief(extra)} is not a dict. Pass one, as in extra={{'epoch': epoch}}.")
-        accumulator.check_intact()
-        if accumulator.window.count and ranks.per_stage * ranks.stages > 1:
-            raise RuntimeError("An open window differs between ranks, so it cannot be saved. Call flush() first.")
-        tree = {key: part.state() for key, part in with_model(parts, parameters, Entries(parameters)).items()}
-        owned = {x.name: not x.is_remote for x in parameters.storages if id(x.param) in parameters.placement.owners}
-        common = map_leaves(lambda _, table: {k: v for k, v in table.items() if k not in owned}, tree, ByName)
-        mine = _only({name for name, is_mine in owned.items() if is_mine}, tree) if owned else {}
-        return common | ({} if extra is None else {"extra": dict(extra)}), mine
 
-    write(folder, ranks, trees)
+def _split(tree: State, parameters: Parameters) -> tuple[State, State]:
+    """What all ranks have, and what this rank alone has as its owner."""
+    owned = {x.name: not x.is_remote for x in parameters.storages if id(x.param) in parameters.placement.owners}
+    common = map_leaves(lambda _, table: {k: v for k, v in table.items() if k not in owned}, tree, ByName)
+    return common, _only({name for name, is_mine in owned.items() if is_mine}, tree) if owned else {}
 
 
 def _only(names: Collection[str], tree: Any) -> Any:

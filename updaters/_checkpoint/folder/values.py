@@ -6,6 +6,10 @@ import pickle
 import re
 import sys
 import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
 import torch
@@ -32,28 +36,61 @@ def encode(value: object, name: str) -> bytes:
 
 
 def decode(file: IO[bytes], name: str) -> Any:
+    """torch's safe loader fills only plain dicts and lists, so those stand in for two containers until it is done."""
+    stand_ins: dict[int, tuple[Any, Callable[[Any], object]]] = {}
+
+    def stand_in(plain: object, convert: Callable[[Any], object]) -> object:
+        stand_ins[id(plain)] = plain, convert
+        return plain
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict | list):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = restored(item)
+        elif type(value) is tuple:
+            value = tuple(map(restored, value))
+        elif hasattr(value, "__dict__") and not callable(value):
+            restored(vars(value))
+        return stand_ins[id(value)][1](value) if id(value) in stand_ins else value
+
+    containers = [
+        (lambda factory=None: stand_in({}, partial(defaultdict, factory)), "collections.defaultdict"),
+        (lambda items=(), maxlen=None: stand_in(list(items), partial(deque, maxlen=maxlen)), "collections.deque"),
+    ]
+    try:
+        with _allowing(containers):
+            value = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        unknown, refused = re.search(r"GLOBAL (\S+)", str(error)), re.search(r"got <class '(.+?)'>", str(error))
+        found = unknown or refused
+        advice = ", or if you trust it, pass it to torch.serialization.add_safe_globals() before you save or load"
+        raise ValueError(
+            f"{name} holds {found[1] if found else 'an object'}, which a load does not build, as that could run code. "
+            f"Use plain values, tensors and NumPy's arrays{advice if unknown else ''}"
+        ) from error
+    return restored(value) if stand_ins else value
+
+
+@contextmanager
+def _allowing(more: list[Any]) -> Iterator[None]:
+    """Beside what torch and the user allow. NumPy 2 has renamed the module of its two functions."""
+    more = [*more, bytes, dict, float, frozenset, int, list, range, slice]
+    if numpy := sys.modules.get("numpy"):
+        builders = [numpy.empty(0).__reduce__()[0], numpy.float32().__reduce__()[0]]
+        more += [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
+        more += [numpy.ndarray, numpy.dtype, *{type(numpy.dtype(code)) for code in numpy.typecodes["All"]}]
     with _ALLOWING:
         known = torch.serialization.get_safe_globals()
         try:
-            with torch.serialization.safe_globals([each for each in _also_safe() if each not in known]):
-                return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-        except pickle.UnpicklingError as error:
-            found = re.search(r"GLOBAL (\S+)|but got <class '(.+?)'>", str(error))
-            raise ValueError(
-                f"{name} holds {found[1] or found[2] if found else 'an object'}, which a load does not build, as that "
-                "could run code. Use plain values, tensors and NumPy's arrays, or if you trust the class, pass it to "
-                "torch.serialization.add_safe_globals() before you save and before you load"
-            ) from error
+            _allow_only([*more, *(each for each in known if each not in (defaultdict, deque))])
+            yield
+        finally:
+            _allow_only(known)
 
 
-def _also_safe() -> list[Any]:
-    """Beside what torch allows. NumPy 2 has renamed the module of its two functions."""
-    safe: list[Any] = [bytes, frozenset, range, slice]
-    if numpy := sys.modules.get("numpy"):
-        builders = [numpy.empty(0).__reduce__()[0], numpy.float32().__reduce__()[0]]
-        safe += [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
-        safe += [numpy.ndarray, numpy.dtype, *{type(numpy.dtype(code)) for code in numpy.typecodes["All"]}]
-    return safe
+def _allow_only(classes: list[Any]) -> None:
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals(classes)
 
 
 def tensor_digest(tensor: Tensor) -> str:
