@@ -24,7 +24,15 @@ def collate(examples: Sequence[Sequence[int]]) -> dict[str, Tensor]:
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORED).long(), "labels": labels}
 
 
-def train(model: nn.Module, batches: Sequence[dict[str, Tensor]], epochs: int, accum_steps: int, lr: float) -> None:
+def train(
+    model: nn.Module,
+    batches: Sequence[dict[str, Tensor]],
+    epochs: int,
+    accum_steps: int,
+    lr: float,
+    checkpoint: Path,
+    resume: bool = False,
+) -> None:
     """`model` has its adapters already. Any that are added after the updater is built would not be trained."""
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0.0)
@@ -32,9 +40,10 @@ def train(model: nn.Module, batches: Sequence[dict[str, Tensor]], epochs: int, a
     scheduler = get_linear_schedule_with_warmup(optimizer, updates // 10, updates)
     # The precision is read off the weights: a float16 base gets a loss scaler, and half adapters get masters.
     updater = create_updater(model, optimizer, clip_value=1.0, accum_steps=accum_steps, scheduler=scheduler)
+    done = updater.load(checkpoint, options="built")["epochs"] if resume else 0
 
     model.train()
-    for _ in range(epochs):
+    for epoch in range(done, epochs):
         for batch in batches:
             loss = model(**{name: tensor.to(trained[0].device) for name, tensor in batch.items()}).loss
             # The loss is a mean over these tokens: each row's first label is predicted by nothing.
@@ -45,6 +54,7 @@ def train(model: nn.Module, batches: Sequence[dict[str, Tensor]], epochs: int, a
                 updater.after_step(log, result)
         if last := updater.flush():  # The epoch's last window may be short.
             log(last)
+        updater.save(checkpoint, extra={"epochs": epoch + 1}, frozen=False)  # The adapters, without the base.
 
 
 def log(result: StepResult) -> None:
@@ -58,7 +68,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=("float32", "bfloat16", "float16"))
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--output", default="output/lora")
+    parser.add_argument("--output", type=Path, default=Path("output/lora"))
+    parser.add_argument("--resume", action="store_true", help="go on after the last epoch that --output has")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -69,7 +80,8 @@ def main() -> None:
 
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
-    train(model.to(resolve_device()), batches, args.epochs, accum_steps=4, lr=args.lr)
+    model.to(resolve_device())
+    train(model, batches, args.epochs, 4, args.lr, checkpoint=args.output / "checkpoint", resume=args.resume)
     model.save_pretrained(args.output)
 
 

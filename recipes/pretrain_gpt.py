@@ -9,6 +9,7 @@ python recipes/pretrain_gpt.py README.md
 
 import argparse
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def loss_of(model: GPT, rows: Tensor) -> Tensor:
 
 
 def train(model: GPT, text: Tensor, config: Config, stop_at: int) -> None:
-    """Trains up to step `stop_at`, from the checkpoint if there is one. Every rank calls it."""
+    """Trains up to step `stop_at`, or to a SIGTERM, from the checkpoint if there is one. Every rank calls it."""
     optimizers = build_optimizers(model)
     updater = create_updater(
         model,
@@ -80,6 +81,7 @@ def train(model: GPT, text: Tensor, config: Config, stop_at: int) -> None:
     )
     run = {"text": int(text.sum()), "steps": config.steps, "batch size": config.batch_size, "seed": config.seed}
     done = resume(updater, config.checkpoint, run)
+    signal.signal(signal.SIGTERM, lambda *_: updater.request_stop())  # It is enough that one rank gets it.
 
     for step in range(done + 1, stop_at + 1):
         mine = global_batch(text, step, config)[RANK::RANKS]
@@ -88,9 +90,15 @@ def train(model: GPT, text: Tensor, config: Config, stop_at: int) -> None:
             result = updater.apply(loss_of(model, rows), weight=len(rows))
         if step % config.log_every == 0:
             updater.after_step(log, step, result)  # It runs once the values have reached the host.
-        if step % config.save_every == 0 or step == stop_at:
+        is_last = updater.should_stop or step == stop_at
+        if is_last or step % config.save_every == 0:
             updater.flush()
-            updater.save(config.checkpoint, extra={"step": step, "run": run})
+            # A save waits for the one before it, so nothing is still being written after the last.
+            updater.save(config.checkpoint, extra={"step": step, "run": run}, keep=2, background=not is_last)
+        if updater.should_stop:
+            say(f"stopped on request after step {step}")
+            break
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def resume(updater: Updater, folder: Path, run: dict[str, int]) -> int:

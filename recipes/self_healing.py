@@ -6,11 +6,12 @@ python recipes/self_healing.py --seeds 1 2
 """
 
 import argparse
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
@@ -53,31 +54,29 @@ class SkipLossSpikes:
 
 
 class Rollback:
-    """Keeps a snapshot of the last healthy state. Call `check` every few updates, and after the last one.
+    """Keeps the last two healthy states in `folder`. Call `check` every few updates, and after the last one.
 
     A high training loss may be the fault of the batches or of the weights. `probe` tells them apart: it returns the
     loss on one fixed batch that is known to be good, which only bad weights can raise.
     """
 
     def __init__(
-        self, updater: Updater, probe: Callable[[], float], tolerance: float = 1.1, patience: int = 10
+        self, updater: Updater, folder: str, probe: Callable[[], float], tolerance: float = 1.1, patience: int = 10
     ) -> None:
         self.updater, self.probe, self.tolerance, self.patience = updater, probe, tolerance, patience
-        self.rollbacks = self.idle_checks = 0
+        self.folder, self.rollbacks, self.idle_checks = folder, 0, 0
         self.take_snapshot(probe())
 
     def take_snapshot(self, loss: float) -> None:
-        # A state shares its tensors with the run. The updater's has the moments, the masters and the transform's mean.
-        self.snapshot = copy.deepcopy((self.updater.model.state_dict(), self.updater.state_dict()))
+        self.updater.save(self.folder, extra={"loss": loss}, keep=2, background=True)
         self.loss, self.num_updates = loss, self.updater.num_updates
 
     def check(self) -> None:
         self.updater.flush()
         loss = self.probe()
         if not loss <= self.tolerance * self.loss:  # A NaN is too high as well.
-            weights, state = self.snapshot  # Both loads copy, so the snapshot can serve again.
-            self.updater.model.load_state_dict(weights)
-            self.updater.load_state_dict(state)
+            # This takes the one saved last, or if that is damaged, the one before. Random numbers go back too.
+            self.loss, self.num_updates = self.updater.load(self.folder)["loss"], self.updater.num_updates
             self.rollbacks += 1
         if self.updater.num_updates > self.num_updates:
             self.take_snapshot(loss)
@@ -102,17 +101,18 @@ def train(model: nn.Module, steps: Iterable[tuple[Tensor, float]], guard: str, p
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     transforms: dict[str, list] = {"clip alone": [], "SkipSpikes": [SkipSpikes()], "recipe": [SkipLossSpikes()]}
     updater = create_updater(model, optimizer, clip_value=1.0, transforms=transforms[guard])
-    rollback = Rollback(updater, lambda: evaluate(model, probe)) if guard == "recipe" else None
 
-    for step, (rows, lr) in enumerate(steps):
-        if rollback and step and step % CHECK_EVERY == 0:
-            rollback.check()  # The data and the schedule go on, so the run does not meet the same fault again.
-        optimizer.param_groups[0]["lr"] = lr
-        updater.apply(model(rows[:, :-1], rows[:, 1:]))
-    if rollback:
-        rollback.check()
-    updater.flush()
-    return updater.report().skipped, rollback.rollbacks if rollback else 0
+    with TemporaryDirectory() as folder, closing(updater):  # `close` waits for the last save.
+        rollback = Rollback(updater, folder, lambda: evaluate(model, probe)) if guard == "recipe" else None
+        for step, (rows, lr) in enumerate(steps):
+            if rollback and step and step % CHECK_EVERY == 0:
+                rollback.check()  # The data and the schedule go on, so the run does not meet the same fault again.
+            optimizer.param_groups[0]["lr"] = lr
+            updater.apply(model(rows[:, :-1], rows[:, 1:]))
+        if rollback:
+            rollback.check()
+        updater.flush()
+        return updater.report().skipped, rollback.rollbacks if rollback else 0
 
 
 def faulty_steps(text: Tensor, count: int, fault: str, seed: int) -> Iterator[tuple[Tensor, float]]:

@@ -5,8 +5,11 @@ import json
 import random
 import re
 import sys
+import time
 import unicodedata
+import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,21 +19,22 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from training.errors import UserError, blame
+from training.signals import stopping_on_sigterm
 from updaters import StepResult, Updater, add_updater_args, create_updater_from_args, resolve_device
 
 PADDING = -100
 MODEL = "distilbert/distilgpt2"
 
 
-def finetune(updater: Updater, batches: Iterator[Tensor]) -> list[float]:
-    """Returns the mean loss per token of each update."""
+def finetune(updater: Updater, batches: Iterator[Tensor], done: int = 0) -> list[float]:
+    """Returns the mean loss per token of each update. `done` updates came before these."""
     losses: list[float] = []
 
     def log(result: StepResult | None) -> None:
         if result is not None and not result.accumulated:
             metrics = result.metrics()
             losses.append(metrics["loss"])
-            print(f"update {len(losses)}  loss {losses[-1]:.4f}")
+            print(f"update {done + len(losses)}  loss {losses[-1]:.4f}")
             if ratios := [name for name in metrics if name.startswith("update_ratio/")]:  # --updater-watch-every
                 largest = max(ratios, key=metrics.__getitem__)
                 print(f"  largest {largest} {metrics[largest]:.1e}")
@@ -39,6 +43,8 @@ def finetune(updater: Updater, batches: Iterator[Tensor]) -> list[float]:
         with updater.autocast():
             loss, count = token_loss(updater.model, tokens)
         updater.after_step(log, updater.apply(loss, weight=count))
+        if updater.should_stop:
+            break
     log(updater.flush())
     return losses
 
@@ -115,6 +121,19 @@ def save(folder: Path, updater: Updater, config: Any, tokenizer: Any) -> None:
         partial.rename(folder)
 
 
+def resume(updater: Updater, folder: Path, run: dict[str, Any]) -> int:
+    """Returns the number of updates that are done."""
+    with blame(f"--checkpoint {folder}"):
+        try:
+            extra = updater.load(folder, options="built")
+        except FileNotFoundError:
+            return 0
+        if other := next((name for name in run if run[name] != extra["run"][name]), None):
+            raise UserError(f"{folder} holds a run that differs in its {other}. Keep that, or pass a new --checkpoint.")
+    print(f"resuming {folder} after update {extra['done']}")
+    return extra["done"]
+
+
 def main(args: argparse.Namespace) -> None:
     if min(args.updates, args.batch_size, args.max_length - 1) < 1:
         raise UserError("--updates and --batch-size must be 1 or more, and --max-length 2 or more.")
@@ -139,7 +158,17 @@ def main(args: argparse.Namespace) -> None:
     sample = list(draw_batches(sequences, 2, 32, args.seed + 1))
     if args.eval_rounding:
         compare_rounding(updater, args.model, sample, "before training")
-    finetune(updater, draw_batches(sequences, args.batch_size, args.updates * updater.accum_steps, args.seed))
+    run = {"text": zlib.crc32(repr(sequences).encode()), "seed": args.seed, "batch size": args.batch_size}
+    run["accumulation"] = updater.accum_steps
+    done = resume(updater, args.checkpoint, run)
+    batches = draw_batches(sequences, args.batch_size, args.updates * updater.accum_steps, args.seed)
+    with stopping_on_sigterm(updater):
+        done += len(finetune(updater, islice(batches, done * updater.accum_steps, None), done))
+        if done < args.updates:
+            with blame(f"cannot write {args.checkpoint}"):
+                updater.save(args.checkpoint, extra={"done": done, "run": run})
+            print(f"Stopped on request. To go on, add --checkpoint {args.checkpoint}")
+            return
     if args.output:
         save(args.output, updater, config, tokenizer)
     if args.eval_rounding:
@@ -156,6 +185,12 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, help="a new folder to save the model in, in float32")
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        default=Path("output", f"{time.strftime('%Y%m%d-%H%M%S')}-finetune_lm"),
+        help="where a SIGTERM saves the run, which is resumed if it is there (default: a new folder in output/)",
+    )
     parser.add_argument("--eval-rounding", action="store_true", help="print the loss of rounded and precise weights")
     add_updater_args(parser)
     parser.set_defaults(grad_accum_steps=4, clip_grad=1.0)

@@ -22,12 +22,14 @@ from training.data import Data, load_digits, load_folder
 from training.errors import UserError, blame
 from training.history import History
 from training.ranks import Ranks, launch
+from training.signals import stopping_on_sigterm
 from updaters import NonFiniteError, StepResult, Updater, add_updater_args, create_updater_from_args
 
 
-def train_epoch(updater: Updater, loader: Any, ranks: Ranks, history: History) -> float:
+def train_epoch(updater: Updater, loader: Any, ranks: Ranks, history: History) -> bool:
+    """Returns whether it came to the end of the epoch, and was not asked to stop before that."""
     model = cast(nn.Module, updater.model)  # Under torchrun, this is the DDP wrapper.
-    first, dtype = len(history.loss), next(model.parameters()).dtype
+    dtype, left = next(model.parameters()).dtype, len(loader)
     bar = tqdm(total=len(loader), desc=f"epoch {len(history.epochs)}", leave=False, disable=ranks.rank > 0)
 
     def log(result: StepResult) -> None:
@@ -42,8 +44,12 @@ def train_epoch(updater: Updater, loader: Any, ranks: Ranks, history: History) -
                 loss = nn.functional.cross_entropy(model(images.to(dtype)).float(), labels)
             result = updater.apply(loss, weight=len(labels))
             updater.after_step(log, result)
+            history.current["images"] += len(labels) * ranks.size
+            left -= 1
+            if updater.should_stop:
+                break
         history.add(updater.flush())
-    return history.mean_loss(first)
+    return not left
 
 
 @torch.no_grad()
@@ -95,15 +101,19 @@ def add_schedule(updater: Updater, args: argparse.Namespace, updates_per_epoch: 
 
 def main(args: argparse.Namespace, ranks: Ranks) -> None:
     # A new folder is named by the clock, which may tick between two ranks.
-    folder = ranks.from_first(output.choose_folder(args.output, args.resume, args.model, args.opt_shard_state))
+    folder = ranks.from_first(output.choose_folder(args.output, args.resume, args.model))
     data = load_folder(args.data_dir, args.white_level) if args.data_dir else load_digits(args.img_size)
     model, updater = build(args, data, ranks)
     share = ranks.rank, ranks.size, args.workers
-    updates_per_epoch = math.ceil(len(data.train_loader(args.batch_size, 0, *share)) / updater.accum_steps)
+    whole: Any = data.train_loader(args.batch_size, 0, *share)
+    updates_per_epoch = math.ceil(len(whole) / updater.accum_steps)
     add_schedule(updater, args, updates_per_epoch)
     history = History()
     if args.resume:
-        history = load_checkpoint(args.resume, data.classes, model, updater, updates_per_epoch)
+        history = load_checkpoint(args.resume, data.classes, model, updater)
+        # The schedule counts updates, and another batch size or number of ranks changes how many an epoch has.
+        images_per_update = whole.batch_size * ranks.size * updater.accum_steps
+        updater.num_updates = history.updates_made(updates_per_epoch, images_per_update)
     val = data.val_loader(args.batch_size, *share)
     for _ in val:  # A damaged image stops the run now, and not after an epoch of work.
         pass
@@ -120,22 +130,26 @@ def main(args: argparse.Namespace, ranks: Ranks) -> None:
             save()
         if ranks.rank == 0:
             output.write_reports(folder, history)
-    for epoch in range(len(history.epochs), args.epochs):
-        seed = args.seed * 100_003 + epoch  # Each epoch draws its own random numbers, so a resume repeats them.
-        ranks.seed(seed * ranks.size + ranks.rank)
-        lr = updater.get_average_lr()
-        train_loss = train_epoch(updater, data.train_loader(args.batch_size, seed, *share), ranks, history)
-        loss, top1 = evaluate(model, updater, val, ranks)
-        row = {"epoch": epoch, "train_loss": train_loss, "eval_loss": loss, "eval_top1": top1, "lr": lr}
-        if updater.ema:
-            _, row["eval_top1_ema"] = evaluate(updater.ema.module, updater, val, ranks)
-        history.epochs.append(row)
-        save()
-        if ranks.rank == 0:
-            output.write_reports(folder, history)
-            print("  ".join(f"{name} {value:.4g}" for name, value in row.items()))
+    with stopping_on_sigterm(updater):
+        while len(history.epochs) < args.epochs and not updater.should_stop:
+            seed = args.seed * 100_003 + len(history.epochs)
+            if not history.current or history.current["ranks"] != ranks.size:
+                ranks.seed(seed * ranks.size + ranks.rank)  # Each epoch has its own random numbers, for a resume.
+            history.begin_epoch(updater.get_average_lr(), ranks.size)
+            loader = data.train_loader(args.batch_size, seed, *share, start=int(history.current["images"]))
+            if finished := train_epoch(updater, loader, ranks, history):
+                loss, top1 = evaluate(model, updater, val, ranks)
+                row = history.end_epoch(loss, top1)
+                if updater.ema:
+                    _, row["eval_top1_ema"] = evaluate(updater.ema.module, updater, val, ranks)
+            save()
+            if finished and ranks.rank == 0:
+                output.write_reports(folder, history)
+                print("  ".join(f"{name} {value:.4g}" for name, value in row.items()))
 
-    if ranks.rank == 0:
+    if ranks.rank == 0 and len(history.epochs) < args.epochs:
+        print(f"Stopped on request. To go on, add --resume {folder / output.CHECKPOINT}")
+    elif ranks.rank == 0:
         print(updater.report())
         print(f"top-1 {history.epochs[-1]['eval_top1']:.2f}% on {len(data.val)} held-out images. Results: {folder}")
 

@@ -2,6 +2,7 @@
 
 from . import hooks  # noqa: F401
 from ._base.warnings import UpdaterWarning
+from ._run.checkpoints import read_weights
 from .averages import Average
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import resolve_device
@@ -13,7 +14,6 @@ from .scaler import LossScaler
 from .spikes import SkipSpikes
 from .transforms import Gradients
 from .updater import Updater, UpdaterWithScaler
-from .weights import read_weights
 from .xla import UpdaterXla, UpdaterXlaWithScaler
 
 __all__ = [

@@ -1,6 +1,7 @@
-"""Saving and resuming a run: in one file, or with --opt-shard-state in a folder that every rank writes to."""
+"""Saving and resuming a run: in one file, or in a folder where the ranks' states differ."""
 
 import pickle
+import re
 import zipfile
 from contextlib import suppress
 from itertools import zip_longest
@@ -17,17 +18,17 @@ from .history import History
 from .output import CHECKPOINT, METADATA, STATE, replacing
 
 
-def load_checkpoint(
-    path: Path, classes: list[str], model: nn.Module, updater: Updater, updates_per_epoch: int
-) -> History:
+def load_checkpoint(path: Path, classes: list[str], model: nn.Module, updater: Updater) -> History:
     wanted = _optimizer_flags(updater.optimizer)
     history = _load_folder(path, classes, updater) if path.is_dir() else _load_file(path, classes, model, updater)
-    # The schedule counts updates, and another batch size or number of ranks changes how many an epoch has.
-    updater.num_updates = history.updates_made(updates_per_epoch)
     for flag, saved in _optimizer_flags(updater.optimizer).items():
         if saved != wanted[flag]:
-            raise UserError(f"{path} was saved with {flag} {saved}, and a resumed run keeps that. Pass the same.")
+            raise _other_flag(path, flag, saved)
     return history
+
+
+def _other_flag(path: Path, flag: str, saved: object) -> UserError:
+    return UserError(f"{path} was saved with {flag} {saved}, and a resumed run keeps that. Pass the same.")
 
 
 def _load_folder(path: Path, classes: list[str], updater: Updater) -> History:
@@ -37,6 +38,10 @@ def _load_folder(path: Path, classes: list[str], updater: Updater) -> History:
             extra = updater.load(path)
         except FileNotFoundError:
             raise UserError(f"{path} holds no finished checkpoint. {fix}") from None
+        except ValueError as error:
+            if option := re.search(r"was built with (lr|weight_decay)=(\S+)", str(error)):
+                raise _other_flag(path, f"--{option[1].replace('_', '-')}", option[2]) from error
+            raise
     if not {"history", "classes"} <= set(extra or ()):
         raise UserError(f"{path} is another program's checkpoint, with no history. {fix}")
     _check_classes(path, extra["classes"], classes)
@@ -62,7 +67,7 @@ def _folder_beside(path: Path) -> Path:
     """Beside a copy under another name, the folder may be that of a later epoch."""
     if path.name != CHECKPOINT or not (path.parent / STATE).is_dir():
         raise UserError(
-            f"{path} was saved with --opt-shard-state, and has the weights alone. Pass --resume the folder {STATE}/ "
+            f"{path} has the weights alone, as after --opt-shard-state or a stop. Pass --resume the folder {STATE}/ "
             "that was written with it."
         )
     return path.parent / STATE
@@ -108,19 +113,20 @@ def save_checkpoint(
     A run may resume with the other form. Its old state then goes only once the new one is whole.
     """
     run = {"version": 2, "arch": arch, "classes": classes, "epoch": len(history.epochs) - 1, "history": vars(history)}
-    if updater.shard_state:
+    # In the middle of an epoch, each rank has its own random numbers and BatchNorm statistics.
+    if in_folder := bool(updater.shard_state or history.current):
         with blame(f"cannot write {folder / STATE}"):
             # Each rank has logged its own losses. One that saves no `extra` loads the first rank's.
             updater.save(folder / STATE, extra=None if rank else run)
     if rank:
         return
-    if updater.shard_state:
+    if in_folder:
         rest = {"state_folder": STATE, "ema": _on_cpu(updater.ema.module) if updater.ema else None}
     else:
         rest = updater.state_dict()
     with replacing(folder / CHECKPOINT) as file:
         torch.save({**run, "state_dict": _on_cpu(model), **rest}, file)
-    if not updater.shard_state:
+    if not in_folder:
         _delete_state(folder / STATE)
 
 
@@ -132,7 +138,7 @@ def _delete_state(folder: Path) -> None:
     """A later resume must not take it for the newest. Files that the user has put there stay."""
     if (folder / METADATA).exists():
         with blame(f"cannot delete the earlier epoch in {folder}"):
-            for path in (folder / METADATA, *folder.glob("updaters-*.distcp")):
+            for path in (folder / METADATA, *folder.glob("updaters.metadata"), *folder.glob("updaters-*.distcp")):
                 path.unlink()
         with suppress(OSError):
             folder.rmdir()

@@ -1,5 +1,6 @@
 """The digits or an image folder, shared out among the ranks."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,17 +36,33 @@ class Data:
             self.train.transform = timm.data.create_transform(**config, is_training=True)
             self.val.transform = timm.data.create_transform(**config)
 
-    def train_loader(self, batch_size: int, seed: int, rank: int, ranks: int, workers: int) -> DataLoader[Any]:
-        """One epoch, in an order that depends on the seed alone. Every rank gets as many full batches."""
+    def train_loader(
+        self, batch_size: int, seed: int, rank: int, ranks: int, workers: int, start: int = 0
+    ) -> DataLoader[Any]:
+        """An epoch from image `start` on, in an order that depends on the seed alone. All ranks get as many batches."""
         if len(self.train) < ranks:
             raise UserError(f"{len(self.train)} training images are too few for {ranks} ranks.")
-        order = torch.randperm(len(self.train), generator=torch.Generator().manual_seed(seed)).tolist()
-        mine = Subset(self.train, order[rank::ranks][: len(order) // ranks])
-        return DataLoader(mine, min(batch_size, len(mine)), drop_last=True, num_workers=workers)
+        order = torch.randperm(len(self.train), generator=torch.Generator().manual_seed(seed)).tolist()[start:]
+        return DataLoader(
+            Subset(self.train, order[rank::ranks][: len(order) // ranks]),
+            min(batch_size, len(self.train) // ranks),
+            drop_last=True,
+            num_workers=workers,
+            worker_init_fn=_leave_process_group,
+            # It seeds the workers. To draw from torch's own would shift a resumed run's random numbers.
+            generator=torch.Generator().manual_seed((seed * ranks + rank) * 1_000_003 % 2**62 + start),
+        )
 
     def val_loader(self, batch_size: int, rank: int, ranks: int, workers: int) -> DataLoader[Any]:
         """Each image goes to exactly one rank, with no padding."""
-        return DataLoader(Subset(self.val, range(rank, len(self.val), ranks)), batch_size, num_workers=workers)
+        mine = Subset(self.val, range(rank, len(self.val), ranks))
+        return DataLoader(mine, batch_size, num_workers=workers, worker_init_fn=_leave_process_group)
+
+
+def _leave_process_group(_: int) -> None:
+    """torchrun sends its SIGTERM to a rank's whole group, and the rank needs its workers until it has stopped."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
 
 
 def load_digits(size: int | None = None) -> Data:

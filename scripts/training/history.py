@@ -21,6 +21,8 @@ class History:
     skipped: list[bool] = field(default_factory=list)
     layers: dict[int, Layers] = field(default_factory=dict)
     """For the updates that were watched, by their place in the lists above."""
+    current: dict[str, float] = field(default_factory=dict)
+    """Of an epoch that has not ended: its first rate and update, its ranks, and the images that they have seen."""
 
     def add(self, result: StepResult | None) -> None:
         if result is None or result.accumulated:
@@ -33,13 +35,22 @@ class History:
         self.loss_scale.append(metrics["loss_scale"])
         self.skipped.append(bool(metrics["skipped"]))
 
-    def mean_loss(self, since: int) -> float:
-        losses = [loss for loss in self.loss[since:] if math.isfinite(loss)]
-        return sum(losses) / len(losses) if losses else math.nan
+    def begin_epoch(self, lr: float, ranks: int) -> None:
+        """Or go on with the one that was stopped."""
+        self.current = {"lr": lr, "update": len(self.loss), "images": 0, **self.current, "ranks": ranks}
 
-    def updates_made(self, per_epoch: int) -> int:
-        """The real updates so far, had every epoch been `per_epoch` updates long."""
-        return round(len(self.epochs) * per_epoch * self.skipped.count(False) / len(self.skipped))
+    def end_epoch(self, eval_loss: float, eval_top1: float) -> dict[str, float]:
+        """Returns its row."""
+        losses = [loss for loss in self.loss[int(self.current["update"]) :] if math.isfinite(loss)]
+        row = {"epoch": len(self.epochs), "train_loss": sum(losses) / len(losses) if losses else math.nan}
+        self.epochs.append(row | {"eval_loss": eval_loss, "eval_top1": eval_top1, "lr": self.current["lr"]})
+        self.current = {}
+        return self.epochs[-1]
+
+    def updates_made(self, per_epoch: int, images_per_update: int) -> int:
+        """The real updates so far, had all epochs and updates been of these lengths."""
+        attempts = len(self.epochs) * per_epoch + self.current.get("images", 0) / images_per_update
+        return round(attempts * self.skipped.count(False) / len(self.skipped))
 
     def plot(self) -> Any:
         figure = Figure(figsize=(8, 7))

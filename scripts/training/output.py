@@ -18,7 +18,7 @@ STATE, METADATA = "last", ".metadata"
 """The folder for `updater.save`, and the file that it has once a save is complete."""
 
 
-def choose_folder(output: Path | None, resume: Path | None, model: str, sharded: bool) -> Path:
+def choose_folder(output: Path | None, resume: Path | None, model: str) -> Path:
     """A folder that holds no results, unless they are those of the run that is being resumed."""
     if resume and (not resume.exists() or (resume / CHECKPOINT).exists()):
         example = resume / CHECKPOINT if resume.exists() else f"the {CHECKPOINT} of an earlier run, or its {STATE}/"
@@ -35,9 +35,8 @@ def choose_folder(output: Path | None, resume: Path | None, model: str, sharded:
         raise UserError(
             f"{output} holds an earlier run. Pass another --output, or --resume {state if has_state else file}."
         )
-    # `updater.save` would refuse it too, but only after an epoch of work.
-    if sharded and not has_state and (state.is_file() or set(state.glob("*")) - set(state.glob("updaters-*"))):
-        raise UserError(f"--opt-shard-state saves to {state}, which holds something else. Move that away.")
+    if state.is_file():  # `updater.save` would refuse it too, but only after an epoch of work.
+        raise UserError(f"{state} is a file, where the script may have to save a folder. Move it away.")
     return output
 
 

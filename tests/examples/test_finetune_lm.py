@@ -2,6 +2,7 @@
 
 import random
 import re
+import signal
 import sys
 from unittest.mock import Mock
 
@@ -98,6 +99,24 @@ def tune(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--output", str(tmp_path / "tuned")])
     finetune_lm.main(finetune_lm.parse_args())
     return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", dtype="auto")
+
+
+def test_a_run_that_gets_a_sigterm_resumes_to_the_same_end(tmp_path, monkeypatch, capsys):
+    def token_loss(*arguments):
+        if next(calls) == 5:
+            signal.raise_signal(signal.SIGTERM)
+        return plain(*arguments)
+
+    flags = [*base_model_and_flags(tmp_path)[1], "--updates", "3", "--checkpoint", str(tmp_path / "run")]
+    (tmp_path / "text").write_text("abcabc\n\ncab\n\nbbac")
+    unbroken, plain, calls = tune(tmp_path / "unbroken", monkeypatch, flags), finetune_lm.token_loss, iter(range(12))
+    monkeypatch.setattr(finetune_lm, "token_loss", token_loss)
+    monkeypatch.setattr(sys, "argv", ["finetune_lm.py", *flags, "--output", str(tmp_path / "tuned")])
+    finetune_lm.main(finetune_lm.parse_args())
+    with pytest.raises(UserError, match="differs in its seed"):
+        tune(tmp_path, monkeypatch, [*flags, "--seed", "1"])
+    torch.testing.assert_close(tune(tmp_path, monkeypatch, flags).state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert "after update 2\nupdate 3" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

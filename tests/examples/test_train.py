@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -130,7 +131,8 @@ def test_a_folder_resumes_through_the_file_beside_it_and_a_wrong_one_changes_not
     cut, hidden = (shutil.copytree(state, tmp_path / name) for name in ("cut", "hidden"))
     next(cut.glob("*.distcp")).write_bytes(b"")
     (hidden / ".metadata").unlink()
-    (tmp_path / "taken" / "last" / "notes").mkdir(parents=True)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "last").touch()
     renamed = shutil.copytree(tmp_path / "data", tmp_path / "renamed")
     (renamed / "train" / "blue").rename(renamed / "train" / "navy")
     other = timm.create_model("test_resnet", num_classes=3)
@@ -138,12 +140,12 @@ def test_a_folder_resumes_through_the_file_beside_it_and_a_wrong_one_changes_not
     Updater(other, optimizer, ema=ema).save(tmp_path / "other")
     for more, where, named in [
         ([], "out", f"out holds an earlier run. Pass another --output, or --resume {state}"),
-        ([], "taken", "taken/last, which holds something else"),
+        ([], "taken", "taken/last is a file"),
         (["--resume", folder], "new", f"Pass {file}"),
         (["--resume", tmp_path / "data"], "new", "data holds no finished checkpoint"),
-        (["--resume", first], "new", "first.pth.tar was saved with --opt-shard-state, and has the weights alone"),
+        (["--resume", first], "new", "first.pth.tar has the weights alone"),
         (["--resume", cut], "new", "distcp is cut short"),
-        (["--resume", hidden], "new", "Copy the folder again, with its hidden files"),
+        (["--resume", hidden], "new", "passed over hidden files"),
         (["--resume", tmp_path / "other", "--sched", "none"], "new", "another program's checkpoint"),
         (["--resume", state, "--sched", "step"], "out", "other classes or flags"),
         (["--resume", state, "--lr", 0.1], "out", "--lr 0.003"),
@@ -179,6 +181,25 @@ def test_a_killed_run_resumes_to_the_same_end(call, tmp_path):
     unbroken = call(*flags)
     assert_identical(checkpoint(killed), checkpoint(unbroken))
     assert summary(killed) == summary(unbroken)
+
+
+def test_a_run_that_is_stopped_in_and_between_epochs_resumes_to_the_same_end(call, tmp_path, monkeypatch, capsys):
+    def apply(updater, *args, **options):
+        if next(calls) in (0, 3):
+            signal.raise_signal(signal.SIGTERM)
+        return plain(updater, *args, **options)
+
+    flags = ["--epochs", 2, "-b", 4, "--grad-accum-steps", 2, "--model-ema"]
+    for at, path in enumerate(sorted(tmp_path.glob("data/train/*/*.png"))):  # So that the random crops matter.
+        Image.fromarray(np.random.default_rng(at).integers(256, size=(20, 20, 3), dtype=np.uint8)).save(path)
+    unbroken, plain, calls = call(*flags, folder="unbroken"), Updater.apply, iter(range(8))
+    monkeypatch.setattr(Updater, "apply", apply)
+    file = call(*flags) / "last.pth.tar"
+    assert checkpoint(file.parent)["history"]["current"]["images"] == 8
+    assert checkpoint(call(*flags, "--resume", file))["epoch"] == 0
+    assert capsys.readouterr().out.count(f"To go on, add --resume {file}") == 2
+    assert_identical(checkpoint(call(*flags, "--resume", file)), checkpoint(unbroken))
+    assert summary(file.parent) == summary(unbroken)
 
 
 @pytest.mark.parametrize("more", [[], [SHARD]], ids=str)

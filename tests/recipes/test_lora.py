@@ -2,6 +2,8 @@ import pytest
 import torch
 from comparing import distance, run_main, weights
 
+from updaters import read_weights
+
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
 lora = pytest.importorskip("lora")
@@ -39,14 +41,30 @@ def plain_loop(model):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)], ids=str)
-def test_micro_batches_equal_a_plain_loop_over_big_batches(capsys, dtype, tolerance):
+def test_micro_batches_equal_a_plain_loop_over_big_batches(capsys, tmp_path, dtype, tolerance):
     model, expected = adapted(dtype), adapted(dtype)
     batches = [lora.collate(EXAMPLES[start : start + 2]) for start in range(0, 10, 2)]
-    lora.train(model, batches, epochs=2, accum_steps=3, lr=0.01)
+    lora.train(model, batches, epochs=2, accum_steps=3, lr=0.01, checkpoint=tmp_path)
     losses = plain_loop(expected)
     assert distance(weights(model), weights(expected), weights(adapted(dtype))) < tolerance
     logged = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert logged == pytest.approx(losses, rel=max(tolerance / 10, 1e-4))
+
+
+def test_a_checkpoint_has_the_adapters_alone_and_resumes_bit_for_bit(tmp_path):
+    def die_in_the_second_epoch(*_):
+        if (tmp_path / "resumed").exists():
+            raise KeyboardInterrupt
+
+    unbroken, dying, resumed = (adapted(torch.bfloat16) for _ in range(3))
+    run = [lora.collate(EXAMPLES[:5]), lora.collate(EXAMPLES[5:])], 3, 1, 0.01
+    lora.train(unbroken, *run, tmp_path / "unbroken")
+    dying.register_forward_hook(die_in_the_second_epoch)
+    with pytest.raises(KeyboardInterrupt):
+        lora.train(dying, *run, tmp_path / "resumed")
+    assert list(read_weights(tmp_path / "resumed")) == [key for key in dying.state_dict() if "lora_" in key]
+    lora.train(resumed, *run, tmp_path / "resumed", resume=True)
+    assert torch.equal(weights(resumed), weights(unbroken))
 
 
 def test_the_program_saves_adapters_that_have_learned(tmp_path, monkeypatch, capsys):

@@ -1,4 +1,5 @@
 import copy
+import signal
 from pathlib import Path
 
 import pytest
@@ -54,21 +55,21 @@ def test_unequal_micro_batches_equal_the_plain_loop(tmp_path, capsys, dtype, sta
     assert distance(weights(model), weights(expected), weights(gpt(64))) < tolerance
 
 
-def test_a_run_that_dies_resumes_from_its_last_save_bit_for_bit(tmp_path, capsys):
+def test_a_run_that_gets_a_sigterm_stops_and_resumes_bit_for_bit(tmp_path, capsys):
     def config(name):
         return Config(tmp_path / name, steps=4, batch_size=2, save_every=2)
 
-    def die_in_step_3(*_):
+    def signal_in_step_3(*_):
         if next(calls) == 3:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGTERM)
 
     pretrain_gpt.train(unbroken := gpt(64).bfloat16(), TEXT, config("unbroken"), 4)
     dying, calls = gpt(64).bfloat16(), iter(range(1, 5))
-    dying.register_forward_hook(die_in_step_3)
-    with pytest.raises(KeyboardInterrupt):
-        pretrain_gpt.train(dying, TEXT, config("resumed"), 4)
+    dying.register_forward_hook(signal_in_step_3)
+    pretrain_gpt.train(dying, TEXT, config("resumed"), 4)
     pretrain_gpt.train(resumed := gpt(64).bfloat16(), TEXT, config("resumed"), 4)
-    assert capsys.readouterr().out.endswith("after step 2\n")
+    assert capsys.readouterr().out == f"stopped on request after step 3\nresuming {tmp_path / 'resumed'} after step 3\n"
+    assert sorted(path.name for path in (tmp_path / "resumed").iterdir()) == ["update-3", "update-4"]
     assert_identical(resumed.state_dict(), unbroken.state_dict())
 
 
@@ -80,7 +81,7 @@ def test_two_ranks_and_then_three_equal_the_plain_loop_on_the_joined_batch(tmp_p
     # One process opens the folder too, and has nothing left to train.
     assert run_main(pretrain_gpt, monkeypatch, capsys, *flags) == [f"resuming {tmp_path} after step 6", held_out]
 
-    dcp.load({"model": (model := gpt(WIDTH))}, checkpoint_id=tmp_path)
+    dcp.load({"model": (model := gpt(WIDTH))}, checkpoint_id=tmp_path / "update-6")
     expected, _ = plain_loop(gpt(WIDTH).bfloat16(), TEXT[: len(TEXT) * 9 // 10], Config(batch_size=4))
     assert distance(weights(model), weights(expected), weights(gpt(WIDTH))) < 0.2
     assert float(held_out.split()[-1]) < 4  # A guess among 256 bytes scores 5.5.

@@ -61,12 +61,12 @@ def test_losses_that_are_too_high_too_low_or_nan_are_skipped_and_leave_the_mean_
     assert transform.state_dict() == {"mean": pytest.approx((1.0 + 3.0 + 2.9) / 3)}
 
 
-def test_a_rollback_restores_the_precise_weights_and_the_mean():
+def test_a_rollback_restores_the_precise_weights_and_the_mean(tmp_path):
     model, transform = torch.nn.Linear(8, 1).bfloat16(), SkipLossSpikes()
     updater = create_updater(model, torch.optim.AdamW(model.parameters(), lr=1e-5), transforms=[transform])
     updater.apply(model.weight.square().sum())
     before = updater.export_weights(), transform.state_dict()
-    rollback = Rollback(updater, lambda: model.weight.square().sum().item())
+    rollback = Rollback(updater, tmp_path, lambda: model.weight.square().sum().item())
     updater.optimizer.param_groups[0]["lr"] = 10.0
     updater.apply(2 * model.weight.square().sum())
     rollback.check()

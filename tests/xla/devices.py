@@ -118,7 +118,10 @@ def replica(rank):
         updater.apply(updater.model([6.0 * rank] * 2) / tokens[0])
     assert values(updater.model.w[0]) == pytest.approx([-3.0, -3.0])
 
-    updater.save(FOLDER.name, {"rank": rank})
+    if rank:
+        updater.request_stop()
+    assert [push(updater, [1.0, 1.0]) and updater.should_stop for _ in range(2)] == [False, True]
+    updater.save(FOLDER.name, {"rank": rank}, background=True, keep=1).result()
     resumed = PLAIN.build(Weights([0.0, 0.0]), plain_sgd())
     assert (resumed.load(FOLDER.name), values(resumed.model.w[0])) == ({"rank": rank}, values(updater.model.w[0]))
 

@@ -3,11 +3,14 @@
 A folder's code is imported when it is first needed, since torch.distributed.checkpoint takes a second to import.
 """
 
+import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from .._base.checks import brief, check_choice, check_count, check_flag
 from .._base.optimizers import State
@@ -96,6 +99,18 @@ def load(run: Run, folder: object, strict: bool, options: str | None) -> Any:
             run.device.launch()
             set_random_state(checkpoint.random, run.device)
     return checkpoint.extra
+
+
+def read_weights(
+    folder: str | os.PathLike[str], dtype: torch.dtype | None = None, *, average: int | None = None
+) -> dict[str, Any]:
+    """What `export_weights` would have given when the folder was saved, in one process and with no model.
+
+    It reads no moments of the optimizer. With `import_weights`, it starts a new run from an old one's weights.
+    """
+    from .._checkpoint.folder import export
+
+    return export.read_weights(folder, dtype, average)
 
 
 def folder_parts(run: Run, entries: Entries, elsewhere: frozenset[str] = frozenset()) -> dict[str, Part]:
