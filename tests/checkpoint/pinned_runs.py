@@ -1,4 +1,4 @@
-"""The runs whose files version 0.3.0 wrote into tests/data/0.3.0. The files are never written again."""
+"""The runs whose files are in tests/data/0.3.0 and 0.4.0. The files are never written again."""
 
 import torch
 from timm.utils import ModelEmaV3
@@ -11,6 +11,7 @@ RUNS = {
     "format_1": {},
     "format_2": {"state_bits": 8},
     "format_3": {"state_bits": 8, "averages": [Average(0.9)]},
+    "format_4": {"state_bits": 8, "averages": [Average(0.9)]},
     "folder": {"averages": [Average(0.9)]},
 }
 BEFORE, AFTER = batches(8)[:5], batches(8)[5:]

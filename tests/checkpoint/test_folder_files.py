@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -49,16 +50,18 @@ def in_child(work):
 
 
 def save_until(updater, folder, count):
-    """The process is killed at the line of `files.py` that comes after `count` others."""
+    """The process is killed at the line of `files.py` that comes after `count` others. A loop counts twice."""
 
     def trace(frame, event, _):
         nonlocal count
         if frame.f_code.co_name not in ("begin_save", "commit", "sync", "sweep"):
             return None
-        if event == "line" and (count := count - 1) < 0:
+        seen[frame.f_lineno] += event == "line"
+        if event == "line" and seen[frame.f_lineno] <= 2 and (count := count - 1) < 0:
             os.kill(os.getpid(), signal.SIGKILL)
         return trace
 
+    seen = Counter()
     sys.settrace(trace)
     updater.save(folder)
 

@@ -1,10 +1,11 @@
-"""A folder that two FSDP2 ranks wrote with torch 2.9. It is never written again, and every release must load it."""
+"""Folders that two FSDP2 ranks wrote with torch 2.9. They are never written again, and every release must load them."""
 
+import pytest
 import torch
 from torch import nn
 
 from helpers import DATA, Kind, assert_identical, batches, loss_of, warns_once
-from updaters import Average, SkipSpikes, Updater
+from updaters import Average, SkipSpikes, Updater, read_weights
 
 
 def build(seed, wrap=lambda model: model):
@@ -18,10 +19,12 @@ def build(seed, wrap=lambda model: model):
     return updater
 
 
-def test_it_loads_in_one_process():
-    updater, expected = build(seed=1), torch.load(DATA / "format_3_folder.pt")
+@pytest.mark.parametrize("name", ["format_3_folder", "0.4.0/folder_2_ranks"])
+def test_it_loads_in_one_process(name):
+    updater, expected = build(seed=1), torch.load(DATA / f"{name}.pt")
+    assert_identical(read_weights(DATA / name), expected["weights"])
     with warns_once("saved on 2 ranks"):
-        assert_identical(updater.load(DATA / "format_3_folder"), {"rank": 0, "position": torch.tensor([7])})
+        assert_identical(updater.load(DATA / name), {"rank": 0, "position": torch.tensor([7])})
     assert_identical(updater.export_weights(), expected["weights"])
     assert_identical(updater.export_weights(average=0), expected["average"])
     assert_identical(dict(sorted(updater.optimizer.state[updater.model[2].weight].items())), expected["state"])

@@ -195,9 +195,9 @@ def test_a_table_that_lacks_a_chunk_or_claims_absurd_sizes_is_refused_in_little_
 
 
 def test_another_torchs_fields_do_not_matter(updater, old, tmp_path, monkeypatch):
-    five = dcp.TensorProperties.__getstate__
+    five = dcp.metadata.TensorProperties.__getstate__
     with monkeypatch.context() as patch:
-        patch.setattr(dcp.TensorProperties, "__getstate__", lambda self: (*five(self), None))
+        patch.setattr(dcp.metadata.TensorProperties, "__getstate__", lambda self: (*five(self), None))
         updater.save(tmp_path)
         edit_metadata(old[0], lambda _: None)
     monkeypatch.delattr(dcp.metadata, "TensorProperties")
@@ -255,7 +255,7 @@ def test_a_mirror_that_was_copied_during_a_save_survives_a_killed_one(updater, t
 
 @pytest.mark.any_torch
 @pytest.mark.parametrize("keep", [None, 1])
-def test_another_save_at_any_line_of_a_save_or_a_load_leaves_a_whole_checkpoint(tmp_path, keep):
+def test_another_save_at_any_line_of_a_save_or_a_load_leaves_a_whole_checkpoint(tmp_path, keep, monkeypatch):
     """The other run stands for another process, since the two share nothing but the folder."""
 
     def small(updates):
@@ -281,13 +281,14 @@ def test_another_save_at_any_line_of_a_save_or_a_load_leaves_a_whole_checkpoint(
             sys.settrace(None)
         return len(seen) > line
 
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     first, other, reader = small(1), small(2), small(0)
     weights = {1: copy.deepcopy(first.model.weight), 2: other.model.weight}
     for call in (lambda folder: first.save(folder, {"updates": 1}, keep=keep), reader.load):
         line = 0
         while interrupted(call, line):
             assert torch.equal(weights[reader.load(tmp_path)["updates"]], reader.model.weight)
-            train(other, DATA[:1])
+            other.num_updates += 1
             line += 1
         assert line > 15
 

@@ -1,10 +1,14 @@
-"""Every file that version 0.3.0 wrote opens whole, and its run goes on as it did there."""
+"""Every file that versions 0.3.0 and 0.4.0 wrote opens whole, and its run goes on as it did there."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from pinned_runs import AFTER, BEFORE, RUNS, build, figures, train
 
 from helpers import DATA, assert_identical, no_warning
+from updaters import read_weights
 
 FILES = DATA / "0.3.0"
 
@@ -20,9 +24,9 @@ def assert_resumes(updater, pinned, rest):
 
 
 @no_warning
-@pytest.mark.parametrize("name", ["format_1", "format_2", "format_3"])
+@pytest.mark.parametrize("name", ["0.3.0/format_1", "0.3.0/format_2", "0.3.0/format_3", "0.4.0/format_4"])
 def test_a_state(name):
-    updater, pinned = build(seed=1, **RUNS[name]), torch.load(FILES / f"{name}.pt")
+    updater, pinned = build(seed=1, **RUNS[name.partition("/")[2]]), torch.load(DATA / f"{name}.pt")
     updater.model.load_state_dict(pinned["model"])
     updater.optimizer[1].param_groups[0]["params"][-1].data.copy_(pinned["scale"])
     updater.load_state_dict(pinned["updater"])
@@ -35,6 +39,17 @@ def test_a_folder(name, rest):
     updater = build(seed=1, **RUNS["folder"])
     assert updater.load(FILES / name) == {"epoch": 3}
     assert_resumes(updater, torch.load(FILES / f"{name}.pt"), rest)
+
+
+@no_warning
+def test_a_folder_of_format_4():
+    """It was saved with `keep`, and the figures have the random numbers that came after it."""
+    folder, pinned = DATA / "0.4.0" / "folder", torch.load(DATA / "0.4.0" / "folder.pt")
+    assert_identical(read_weights(folder), pinned["saved"]["weights"])
+    extra = (updater := build(seed=1, **RUNS["folder"])).load(folder)
+    assert (extra["epoch"], extra["order"].tolist()) == (3, [2, 0, 1])
+    assert [torch.randint(2**30, ()).item(), random.random(), np.random.random()] == pinned["random"]
+    assert_resumes(updater, pinned, AFTER)
 
 
 def test_an_old_state_still_refuses_another_order_and_notices_damage():

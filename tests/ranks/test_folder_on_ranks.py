@@ -1,7 +1,8 @@
 """`save` and `load` on several ranks. Each `on_ranks_*` function runs on every rank, for the test that follows it."""
 
+import errno
 import os
-import resource
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -269,11 +270,9 @@ def on_ranks_failures(folder):
     before = summary(train(updater, DATA[3:5]))
     with pytest.raises(OSError, match="does not see the folder"):
         updater.save(folder / f"disk of rank {rank}")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]) if rank else limits)
-    with pytest.raises(OSError, match="File too large"):
+    full = patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(OSError, match="No space left"), full if rank else nullcontext():
         updater.save(folder / "run")
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with pytest.raises(ValueError, match="do not see the same checkpoint"):
         updater.load(folder / ("nothing" if rank else "run"))
     with pytest.raises(FileNotFoundError):

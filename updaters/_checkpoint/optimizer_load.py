@@ -91,6 +91,8 @@ class OptimizerLoad:
                     entry.pop("step", None)  # Another storage may count the steps of every rule.
             if entry:
                 self._optimizer.state[storage.param] = entry
+            elif self._load.complete:  # The optimizer's own load has left a weight its extra digits.
+                self._optimizer.state.pop(storage.param, None)
 
     def _call_its_load(self, with_state: bool) -> None:
         optimizer = self._optimizer

@@ -36,8 +36,7 @@ class Built:
     def start(self, schedulers: Schedulers, count: int) -> None:
         """For a new run, or for schedulers that it gets after `count` updates."""
         self.schedulers, self.count = as_tuple(schedulers), count
-        stepped = [each for each in self.schedulers if not hasattr(each, "step_update")]
-        self.states = [(each, _copy(each.state_dict()) if hasattr(each, "state_dict") else None) for each in stepped]
+        self.states = [(each, _copy(each.state_dict())) for each in self.schedulers if hasattr(each, "state_dict")]
         self.groups: Record = [
             [(list(group["params"]), _copy({**group, "params": None})) for group in each.param_groups]
             for each in self.optimizers
@@ -124,11 +123,11 @@ class Options:
         self._assign([start or now for start, now in zip(starts, self._before, strict=True)], keys)
         for scheduler, state in built.states:
             load_now(scheduler, _copy(state), load)
+        counting = [each for each in built.schedulers if not hasattr(each, "step_update")]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*`optimizer.step", UserWarning)  # Of steps without the optimizer's.
-            for _ in range(count - built.count if built.states else 0):
-                for scheduler, _ in built.states:
-                    scheduler.step()
+            for number in range(built.count, count if counting else 0):
+                step_schedulers(counting, number)
         step_schedulers(timm_schedulers(built.schedulers), count)
         return [dict(group) for group in self._groups()]
 

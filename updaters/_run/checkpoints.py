@@ -19,12 +19,12 @@ from .._base.signals import hold_signals
 from .._checkpoint import older, state_dict
 from .._checkpoint.folder.ranks import AllRanks
 from .._checkpoint.options import Options
-from .._checkpoint.random_numbers import check_random_state, random_state, set_random_state
 from .._checkpoint.trained import Trained
 from .._checkpoint.transaction import load_parts, refusing
 from .._checkpoint.weights import Model, Ties
 from .._post_step.schedulers import timm_schedulers
 from .._weights.transfer import Entries
+from .random_numbers import check_random_state, random_state, set_random_state
 from .run import Run
 
 

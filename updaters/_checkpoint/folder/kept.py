@@ -17,7 +17,10 @@ def subfolder(root: Path, num_updates: int) -> Path:
 
 def newest_first(root: Path) -> list[Path]:
     """`root` itself is among them if it has a checkpoint of its own."""
-    return sorted(filter(files.has_checkpoint, [*_subfolders(root), root]), key=_place, reverse=True)
+    before = None
+    while (found := list(filter(files.has_checkpoint, [*_subfolders(root), root]))) != before:
+        before = found  # One look could miss both the checkpoint that another process adds and the one that it deletes.
+    return sorted(found, key=_place, reverse=True)
 
 
 def mark_as_newest(root: Path, folder: Path, token: str) -> None:

@@ -39,10 +39,11 @@ def wait_for_all(group: "dist.ProcessGroup", action: str) -> None:
     store = dist.PrefixStore("updaters", dist.distributed_c10d._get_process_group_store(group))
     members, mine = dist.get_process_group_ranks(group), f"calls/{dist.get_rank()}"
     call = store.add(mine, 1)
-    store.add(arrived := f"arrived/{call}", 1)
+    if store.add(arrived := f"arrived/{call}", 1) == len(members):
+        store.set(f"complete/{call}", "")
 
     def all_here() -> bool:
-        return store.add(arrived, 0) == len(members)
+        return store.check([f"complete/{call}"])
 
     def waiting() -> str:
         late = [str(rank) for rank in members if store.add(f"calls/{rank}", 0) < call]
