@@ -189,7 +189,7 @@ SCHEDULES = {
     "none": lambda optimizer, length: None,
     "cosine": lambda optimizer, length: lr_scheduler.CosineAnnealingLR(optimizer, length),
     "one cycle": lambda optimizer, length: lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], length),
-    "warm-up": lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda count: count / length),
+    "warm-up": lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda count: count / 8),
     "timm": lambda optimizer, length: CosineLRScheduler(optimizer, length, warmup_t=1, t_in_epochs=False),
 }
 

@@ -136,7 +136,7 @@ def test_a_folder_resumes_through_the_file_beside_it_and_a_wrong_one_changes_not
     renamed = shutil.copytree(tmp_path / "data", tmp_path / "renamed")
     (renamed / "train" / "blue").rename(renamed / "train" / "navy")
     other = timm.create_model("test_resnet", num_classes=3)
-    ema, optimizer = timm.utils.ModelEmaV3(other), torch.optim.AdamW(other.parameters())
+    ema, optimizer = timm.utils.ModelEmaV3(other), timm.optim.create_optimizer_v2(other, "adamw", 3e-3, 0.05)
     Updater(other, optimizer, ema=ema).save(tmp_path / "other")
     for more, where, named in [
         ([], "out", f"out holds an earlier run. Pass another --output, or --resume {state}"),

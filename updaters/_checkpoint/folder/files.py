@@ -51,9 +51,8 @@ def has_checkpoint(folder: Path) -> bool:
 
 def read_contents(folder: Path) -> Contents:
     """Where the two tables differ, the visible one was copied here later, or the other's save was not completed."""
-    if not (folder / HIDDEN).is_file():
+    if HIDDEN not in (tables := _read_tables(folder)):
         raise Damaged(f"its file {HIDDEN} is missing, as after a copy that passed over hidden files")
-    tables = _read_tables(folder)
     if VISIBLE in tables and tables[HIDDEN].version == 3:
         raise Damaged(f"its file {HIDDEN} is not from the save that wrote {VISIBLE}")
     return tables.get(VISIBLE, tables[HIDDEN])
@@ -64,13 +63,15 @@ def begin_save(folder: Path, token: str) -> None:
         raise ValueError(f"{folder} is a file, and save() writes a folder. Pass another path.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        _read_tables(folder)
+        leftovers = files_by_token(folder).keys() - {each.token for each in _read_tables(folder).values()}
     except ValueError as error:
+        leftovers = set()
         if not (isinstance(error, Damaged) and files_by_token(folder)):  # A run may save over its own damaged one.
             raise ValueError(
                 f"{folder} holds no checkpoint that updater.save() may replace: {error}. Pass another folder."
             ) from error
-    sweep(folder)
+    if leftovers:
+        sweep(folder, leftovers)
     (trial := file_of(folder, token, ".abandoned")).touch()
     try:
         os.replace(trial, file_of(folder, token, _DRAFTS[HIDDEN]))
@@ -98,12 +99,12 @@ def commit(folder: Path, contents: Contents) -> None:
     _sync_names(folder)
 
 
-def sweep(folder: Path, only: Collection[str] | None = None) -> None:
-    """Delete the files of all saves that no table names, or of those among `only`.
+def sweep(folder: Path, tokens: Collection[str]) -> None:
+    """Delete the files of these saves, unless a table names them.
 
     Their drafts go before the tables are read, so that no other process can commit what is about to be deleted.
     """
-    saves = {token: paths for token, paths in files_by_token(folder).items() if only is None or token in only}
+    saves = {token: paths for token, paths in files_by_token(folder).items() if token in tokens}
     for token in saves:
         with suppress(FileNotFoundError):
             file_of(folder, token, _DRAFTS[HIDDEN]).rename(file_of(folder, token, ".abandoned"))
@@ -111,7 +112,7 @@ def sweep(folder: Path, only: Collection[str] | None = None) -> None:
     try:
         named = {each.token for each in _read_tables(folder).values()}
     except ValueError:  # Nobody can tell which files a damaged table needs.
-        named = saves.keys() - set(only or ())
+        named = set(saves)
     for token, paths in saves.items():
         for path in paths:
             if token not in named and path.suffix != ".abandoned":
@@ -121,13 +122,20 @@ def sweep(folder: Path, only: Collection[str] | None = None) -> None:
 
 def remove(folder: Path) -> None:
     """Delete a checkpoint so that at no moment it looks damaged. Other people's files stay."""
-    for token in files_by_token(folder):
+    for token in (tokens := files_by_token(folder)):
         file_of(folder, token, ".abandoned").touch()
     for name in (VISIBLE, HIDDEN):
         (folder / name).unlink(missing_ok=True)
-    sweep(folder)
+    sweep(folder, tokens)
     if not any(folder.iterdir()):
         folder.rmdir()
+
+
+def start_writing_back(file: IO[bytes], start: int) -> None:
+    """Have the disk take what has come since `start`, while the next value is being prepared."""
+    if hasattr(os, "posix_fadvise") and (length := file.tell() - start) >= 2**20:
+        with suppress(OSError):  # It is only advice.
+            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 def sync(file: IO[bytes]) -> None:
