@@ -180,7 +180,7 @@ def assert_identical(actual, expected):
         if isinstance(leaf, torch.Tensor):
             torch.testing.assert_close(leaf, other, atol=0, rtol=0, equal_nan=True)
         else:
-            assert leaf == other, (leaf, other)
+            assert leaf == other
 
 
 def stepped(updater):

@@ -1,6 +1,7 @@
 """The time and the memory of `save`, `load` and `read_weights`, and what mishaps leave of a checkpoint."""
 
 import os
+import shutil
 import time
 import tracemalloc
 import warnings
@@ -41,7 +42,7 @@ def folders(args: Namespace) -> None:
 def times(args: Namespace) -> None:
     trainer = Trainer(setup := Setup(args.device, torch.float32, args.layers))
     trainer.train(1)
-    updater, rounds = trainer.updater, []
+    updater: Any = trainer.updater
     tensors = {"model": trainer.model.state_dict(), "state": updater.state_dict()["optimizer"]["state"]}
     flat = [*tensors["model"].values(), *(x for state in tensors["state"].values() for x in state.values())]
     buffers = [each.to("cpu", copy=True) for each in flat]
@@ -60,9 +61,9 @@ def times(args: Namespace) -> None:
     twin = setup.workload().model
     twins_optimizer = torch.optim.AdamW(twin.parameters())
     with TemporaryDirectory() as name, warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Of one process, and of writing over a checkpoint.
+        warnings.simplefilter("ignore", UserWarning)  # Of one process.
         works: dict[str, Callable[[], Any]] = {
-            "background save": partial(updater.save, Path(name, "ours"), background=True),
+            "background save": partial(updater.save, Path(name, "background"), background=True),
             "copy to new memory": lambda: [each.to("cpu", copy=True) for each in flat],
             "copy to old memory": lambda: [x.copy_(y) for x, y in zip(buffers, flat, strict=True)],
             "dcp.async_save": partial(dcp.async_save, tensors, checkpoint_id=Path(name, "dcp"), no_dist=True),
@@ -71,7 +72,11 @@ def times(args: Namespace) -> None:
             "load": partial(updater.load, Path(name, "ours")),
             "torch.load": partial(torch_load, Path(name, "torch")),
         }
-        rounds = [{key: _seconds(work) for key, work in works.items()} for _ in range(ROUNDS + 1)]
+        rounds = []
+        for _ in range(ROUNDS + 1):  # Each save is to a new path.
+            rounds.append({key: _seconds(work) for key, work in works.items()})
+            shutil.rmtree(name)
+            os.mkdir(name)
     pairs = [("background save", other) for other in list(works)[1:4]] + [
         ("save", "torch.save"),
         ("load", "torch.load"),
@@ -132,7 +137,7 @@ def _peaks(setup: Setup, folder: Path) -> list[str]:
 
 
 def _reading(setup: Setup, folder: Path) -> float:
-    meter = Meter(setup, lambda _: (_round_trip(_, folder / "rehearsal"), read_weights(folder / "rehearsal")))
+    meter = Meter(setup, partial(_round_trip, folder=folder / "rehearsal"))
     read_weights(folder)
     return meter.bytes_per_parameter()
 

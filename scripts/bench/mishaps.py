@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,8 @@ def _step(updater: Updater, inputs: Tensor | None = None) -> None:
 
 def _flat(updater: Updater) -> Tensor:
     """The precise weights and Adam's state."""
-    states = [updater.optimizer.state[each] for each in updater.model.parameters()]
+    optimizer: Any = updater.optimizer
+    states = [optimizer.state[each] for each in updater.model.parameters()]
     tensors = [*updater.export_weights().values(), *(state[key] for state in states for key in sorted(state))]
     return torch.cat([tensor.flatten() for tensor in tensors])
 

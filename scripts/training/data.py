@@ -56,7 +56,8 @@ class Data:
     def val_loader(self, batch_size: int, rank: int, ranks: int, workers: int) -> DataLoader[Any]:
         """Each image goes to exactly one rank, with no padding."""
         mine = Subset(self.val, range(rank, len(self.val), ranks))
-        return DataLoader(mine, batch_size, num_workers=workers, worker_init_fn=_leave_process_group)
+        own = torch.Generator()  # As above.
+        return DataLoader(mine, batch_size, num_workers=workers, worker_init_fn=_leave_process_group, generator=own)
 
 
 def _leave_process_group(_: int) -> None:

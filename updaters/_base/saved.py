@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import UnionType
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ def read_all(tree: Any) -> Any:
     return map_leaves(lambda _, saved: saved.read(own=True), tree, SavedTensor)
 
 
-def map_leaves(fn: Callable[[Path, Any], object], tree: Any, kind: type, path: Path = ()) -> Any:
+def map_leaves(fn: Callable[[Path, Any], object], tree: Any, kind: type | UnionType, path: Path = ()) -> Any:
     """A copy of nested dicts, lists and tuples, with `fn(path, leaf)` in the place of each instance of `kind`."""
     if isinstance(tree, kind):
         return fn(path, tree)

@@ -131,13 +131,6 @@ def remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def start_writing_back(file: IO[bytes], start: int) -> None:
-    """Have the disk take what has come since `start`, while the next value is being prepared."""
-    if hasattr(os, "posix_fadvise") and (length := file.tell() - start) >= 2**20:
-        with suppress(OSError):  # It is only advice.
-            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
-
-
 def sync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())

@@ -37,7 +37,7 @@ def encode(value: object, name: str) -> bytes:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it has only Python's own types and dtypes. That is ten times as quick to see as to decode it."""
+    """Whether it has only Python's own types and dtypes. To decode it would take much longer."""
     kinds = set()
 
     class Listing(pickle.Pickler):
@@ -67,7 +67,7 @@ def decode(file: IO[bytes], name: str) -> Any:
             restored(vars(value))
         return stand_ins[id(value)][1](value) if id(value) in stand_ins else value
 
-    containers = [
+    containers: list[tuple[Callable[..., object], str]] = [
         (lambda factory=None: stand_in({}, partial(defaultdict, factory)), "collections.defaultdict"),
         (lambda items=(), maxlen=None: stand_in(list(items), partial(deque, maxlen=maxlen)), "collections.deque"),
     ]

@@ -86,7 +86,6 @@ class Writer:
                 start, summing = file.tell(), _Summing(file)
                 summing.write(value) if isinstance(value, bytes) else torch.save(_on_host(value), summing)  # type: ignore[arg-type]
                 places.append((start, file.tell() - start, summing.crc))
-                files.start_writing_back(file, start)
             files.sync(file)
         return places
 
