@@ -19,7 +19,7 @@ def examples(page):
 
 
 # test_frameworks.py runs that page, whose examples need other libraries.
-RUNNABLE = [page for page in PAGES if examples(page) and page.name != "frameworks.md"]
+RUNNABLE = [page for page in PAGES if examples(page) and page.name != "moving-over.md"]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

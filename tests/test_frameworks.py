@@ -1,4 +1,4 @@
-"""The examples of docs/frameworks.md, in the real libraries, against a plain torch loop."""
+"""The examples of docs/moving-over.md, in the real libraries, against a plain torch loop."""
 
 import copy
 import os
@@ -18,7 +18,7 @@ from updaters import SkipSpikes, UpdaterWarning
 
 # The page's code by heading. The sections that are no framework's are shared.
 SECTIONS = {
-    text.splitlines()[0]: text for text in re.split(r"^#+ ", (ROOT / "docs/frameworks.md").read_text(), flags=re.M)[1:]
+    text.splitlines()[0]: text for text in re.split(r"^#+ ", (ROOT / "docs/moving-over.md").read_text(), flags=re.M)[1:]
 }
 # The usual eps would blow up the rounding noise in the gradient of attention's key bias, which is 0.
 OPTIMIZERS = {"AdamW": partial(torch.optim.AdamW, eps=1e-4), "SGD": torch.optim.SGD}
