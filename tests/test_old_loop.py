@@ -174,6 +174,18 @@ def test_a_second_optimizer_may_step_where_its_gradients_are_the_mean(steps):
     assert_same_weights(model, plain_loop(batches(3), plain_sgd(0.1)))
 
 
+def test_a_critic_may_keep_its_plain_optimizer_if_that_clears_its_gradients():
+    generator, critic = Weights([1.0]), Weights([1.0])
+    updater = create_updater(generator, plain_sgd(0.0)(generator.parameters()), loss_scale=64)
+    optimizer = plain_sgd()(critic.parameters())
+    for _ in range(5):
+        updater.apply((generator.w[0] * critic.w[0]).sum())
+        optimizer.zero_grad()
+        critic([1.0]).backward()
+        optimizer.step()
+    assert values(critic.w[0]) == [-4.0]
+
+
 def test_a_linear_probe_may_leave_its_backbone_unfrozen(kind):
     def on_the_head(params):
         return plain_sgd(0.1)(list(params)[2:])

@@ -73,6 +73,7 @@ def test_in_8_bits_the_earlier_of_them_is_refused_until_the_later_is_closed(stat
         push(earlier, 1.0)
     later.close()
     assert not push(earlier, 1.0).skipped
+    two_updaters(*state_bits)[0].close()
 
 
 @bits

@@ -14,6 +14,8 @@ from .._base.tensors import local
 from .._weights.parameters import Parameters
 from .sums import Versions, gradient_versions
 
+_UNFINISHED = "_updaters_unfinished"
+
 
 class WindowGradients:
     """Knows what the last micro-batch left in `.grad`."""
@@ -87,35 +89,30 @@ class StrayGradients:
 
     def __init__(self) -> None:
         self.params: list[Tensor] = []
-        self._unfinished: set[tuple[int, int]] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_unfinished": set()}
 
     def note_backward(self, before: Versions) -> None:
         """For a backward pass whose gradients are not final as they are. `before` are the versions before it."""
-        _install_hook()
-        _WATCHING.add(self)
-        now = set(gradient_versions(self.params))
-        self._unfinished = now.difference(before) | (now & self._unfinished)
+        untouched = set(before)
+        for param in self.params:
+            if (grad := param.grad) is not None and (id(grad), grad._version) not in untouched:
+                setattr(grad, _UNFINISHED, grad._version)
+                _install_hook()
 
     def note_final(self) -> None:
         """The window has ended, and its gradients needed no division after all."""
-        self._unfinished = set()
-
-
-_WATCHING: "weakref.WeakSet[StrayGradients]" = weakref.WeakSet()
+        for param in self.params:
+            getattr(param.grad, "__dict__", {}).pop(_UNFINISHED, None)
 
 
 def refuse_unfinished(optimizer: Optimizer, *_: object) -> None:
-    for strays in [each for each in _WATCHING if each._unfinished]:
-        own = set(map(id, optimizer_params([optimizer])))
-        if strays._unfinished.intersection(gradient_versions([x for x in strays.params if id(x) in own])):
-            raise RuntimeError(
-                f"The gradients of this {type(optimizer).__name__} come from the apply() of an updater that does not "
-                "have it, so they are still scaled, or are not the window's mean. Give that updater a list of "
-                "optimizers, as in create_updater(model, [optimizer, other]), and do not step them yourself."
-            )
+    """A gradient that the user has changed since, as by unscaling it, has another version."""
+    grads = [param.grad for param in optimizer_params([optimizer])] if _install_hook.cache_info().currsize else []
+    if any(grad is not None and getattr(grad, _UNFINISHED, None) == grad._version for grad in grads):
+        raise RuntimeError(
+            f"The gradients of this {type(optimizer).__name__} come from the apply() of an updater that does not have "
+            "it, so they are still scaled, or are not the window's mean. Give that updater a list of optimizers, as in "
+            "create_updater(model, [optimizer, other]), and do not step them yourself."
+        )
 
 
 @cache

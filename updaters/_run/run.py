@@ -112,13 +112,11 @@ class Run:
             "transforms": Stateful("transforms", self.fields.transforms),
         }
 
-    def call(self, work: Callable[[], R]) -> R:
+    def call(self, work: Callable[[], R], trains: bool = True) -> R:
         """Run what may add to the window or update. Ctrl-C and a handler that saves the run wait for its end."""
         self.check_usable()
-        if self.idle_clip_fn:
-            raise ValueError(f"clip_fn={brief(self.fields.clip_fn)} needs a threshold. Assign clip_value too.")
-        self.checks.before_call()
-        self.post_step.positions.check_not_stepped()
+        if trains:
+            self._check_ready()
         self.device.begin_call(self.post_step)
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
@@ -226,6 +224,12 @@ class Run:
         if not self.planner.plans and not self.parameters.placement.has_owners:  # One rank alone must not assign any.
             self.parameters.refresh()
         return self.device.step_names(self.planner, self.step_options())
+
+    def _check_ready(self) -> None:
+        if self.idle_clip_fn:
+            raise ValueError(f"clip_fn={brief(self.fields.clip_fn)} needs a threshold. Assign clip_value too.")
+        self.checks.before_call()
+        self.post_step.positions.check_not_stepped()
 
     def _kernels(self) -> KernelLookup:
         fuse = self.fields.fuse

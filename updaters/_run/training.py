@@ -105,7 +105,7 @@ def flush(run: Run) -> StepResult | None:
         run.accumulator.check_intact()
         run.reducer.check_update()
         run.post_step.settle()
-        result = run.call(update)
+        result = run.call(update, trains=run.accumulator.window.count > 0)
         with run.access():
             run.checks.at_flush()
     run.post_step.deferred.run()

@@ -303,13 +303,14 @@ class Parameters:
     def _displace_others(self, storages: Iterable[WeightStorage]) -> None:
         """Two updaters can share a weight's master, but not digits that are kept in an optimizer's state."""
         halves = [storage for storage in storages if storage.grad_owner is not storage.param]
-        for other in [each for each in _WITH_HALVES if each is not self] if halves else []:
+        if not halves:
+            return
+        for other in set(_WITH_HALVES) - {self}:
             for storage in halves:
                 theirs = other.by_id.get(id(storage.param))
                 if theirs and theirs.grad_owner is not theirs.param and (theirs.needs_kernels or storage.needs_kernels):
                     other._rival = weakref.ref(self), storage.param
-        if halves:
-            _WITH_HALVES.add(self)
+        _WITH_HALVES.add(self)
 
     def _drop_remote_state(self) -> None:
         """An optimizer's constructor or its own `load_state_dict` may make state that is another rank's to keep."""
