@@ -153,7 +153,8 @@ class Updater(Fields):
     ) -> dict[str, Any]:
         """A copy of the unwrapped model's `state_dict()`, whole and on the CPU, with all the digits that are kept.
 
-        Trained half weights come as float32, unless a `dtype` is given. `average=0` gives that average in their place.
+        Trained half weights come as float32, unless a `dtype` is given. `average=0` gives that average in their place,
+        as does a call inside `averaged()`, with the buffers as they are there.
         """
         return weights.export_weights(self._run, dtype, average, rank0_only)
 

@@ -365,3 +365,13 @@ def test_what_the_run_has_gained_since_is_gone(container, bits, tmp_path):
     assert_identical([updater.export_weights(torch.float32, average=x) for x in (None, 0)], expected)
     updater.load_state_dict(state["optimizer"])
     assert_identical(updater.export_weights(average=0), updater.export_weights())
+
+
+def test_an_export_inside_averaged_has_the_average_and_the_statistics_measured_for_it(kind):
+    updater = train(kind.build(net(batchnorm=True).bfloat16(), averages=[Average(0.5), Average(0.9)]), DATA[:3])
+    average, before = updater.export_weights(average=1), updater.export_weights()
+    with updater.averaged(1), torch.no_grad():
+        loss_of(updater.model, DATA[4])
+        inside, buffers = updater.export_weights(), helpers.on_cpu(dict(updater.model.named_buffers()))
+    assert not torch.equal(buffers["1.running_mean"], average["1.running_mean"])
+    assert_identical((inside, updater.export_weights()), (average | buffers, before))

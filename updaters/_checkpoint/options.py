@@ -148,7 +148,8 @@ def _class_of(optimizer: Optimizer) -> str:
 
 
 def _copy(value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().clone(), value)
+    """Of tensors, only rates are written in place."""
+    return map_tensors(lambda tensor: tensor.detach().clone() if tensor.numel() == 1 else tensor, value)
 
 
 def _plain(group: State) -> State:

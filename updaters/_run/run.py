@@ -87,6 +87,8 @@ class Run:
         self.idle_clip_fn = self.stop_requested = False
         self.built, self.ever_trained = Built(optimizers, fields.scheduler), EverTrained(parameters)
         self.background = Background()
+        self.shown_average: int | None = None
+        """The one that the model holds inside `averaged()`."""
         self.thread = threading.get_ident()
         """The one that trains."""
         self._start()

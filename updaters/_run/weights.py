@@ -8,17 +8,28 @@ import torch
 from torch import Tensor
 
 from .._base.checks import check_callable, check_flag
+from .._base.contexts import no_grad_no_autocast
+from .._base.signals import hold_signals
 from .._weights import transfer
 from .run import Run
 
-_AVERAGED = "The model holds an average. Leave averaged() first. To export one, then pass average= to export_weights."
+_AVERAGED = "The model holds an average. Leave averaged() first."
 
 
 def export_weights(run: Run, dtype: torch.dtype | None, average: int | None, rank0_only: bool) -> dict[str, Any]:
     check_flag("rank0_only", rank0_only)
-    with run.access():
-        values = {} if average is None else run.averages.started(average)
+    with run.access() if run.shown_average is None else _inside_averaged(run):
+        index = run.shown_average if average is None else average
+        values = {} if index is None else run.averages.started(index)
         return transfer.export_weights(run.parameters, dtype, values, keep=not rank0_only or run.ranks.is_first())
+
+
+@contextmanager
+def _inside_averaged(run: Run) -> Iterator[None]:
+    """`averaged` has settled the run, so only the block's own forward passes have to be undone."""
+    with hold_signals(), no_grad_no_autocast(run.torch_device):
+        run.reducer.reshard()
+        yield
 
 
 def import_weights(run: Run, state: Mapping[str, Any], strict: bool) -> Any:
@@ -57,4 +68,6 @@ def averaged(run: Run, index: int) -> Iterator[None]:
         stack.enter_context(transfer.temporary_weights(run.parameters, average, run.torch_device))
         stack.enter_context(run.reducer.evaluation())
         stack.callback(run.reducer.reshard)
+        stack.callback(setattr, run, "shown_average", None)
+        run.shown_average = index
         yield

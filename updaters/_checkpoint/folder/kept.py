@@ -34,7 +34,8 @@ def prune(root: Path, keep: int) -> None:
     """Delete the older ones, and what was left by saves that began before the newest and were never completed."""
     whole = [each for each in newest_first(root) if each != root and _marks(each)]
     unfinished = [each for each in _subfolders(root) if files.files_by_token(each) and not files.has_checkpoint(each)]
-    overtaken = [each for each in unfinished if max(_marks(each).values(), default=0) < _place(whole[0])]
+    newest = _place(whole[0]) if whole else 0
+    overtaken = [each for each in unfinished if max(_marks(each).values(), default=0) < newest]
     for folder in (*whole[keep:], *overtaken):
         files.remove(folder)
 
