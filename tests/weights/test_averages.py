@@ -144,7 +144,7 @@ def test_inside_the_block_whatever_trains_saves_loads_or_edits_raises(kind):
         partial(updater.import_weights, weights),
         partial(updater.edit_weights, print),
         updater.averaged(0).__enter__,
-        *(updater.flush, updater.state_dict, updater.export_weights, updater.sync_weights, updater.close),
+        *(updater.flush, updater.state_dict, updater.sync_weights, updater.close),
     ]
     with updater.averaged(0):
         for action in actions:

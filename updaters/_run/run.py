@@ -130,6 +130,7 @@ class Run:
         self.device.begin_call(self.post_step)
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
+            self.device.catch_up(self.post_step)
             self.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
             result = work()
             self.ever_trained.follow()
