@@ -86,7 +86,7 @@ def replica(rank):
     ]:
         model = locked(joined.Branched)().to(dtype)
         if unused:
-            model.spare = locked(torch.nn.Linear)(1, 1)
+            model.spare = Weights([1.0], [1.0])
         updater = kind.build(model, "adamw", clip_value=joined.CLIP, accum_steps=joined.STEPS)
         results = joined.train(updater, rank, weighted, loss_on=padded_loss)
         if unused:
