@@ -10,7 +10,7 @@ from broken import on_matrices
 from updaters import Updater, create_updater
 from updaters._health.replicas import ReplicaCheck
 from updaters._kernels import native
-from updaters._ranks import group, owners
+from updaters._ranks import exchange, owners
 from updaters._run import pipeline, run
 from updaters._selftest import cases, check, speed
 from updaters._selftest.machine import find_machine
@@ -35,7 +35,7 @@ def after(patch, owner, name, more):
 def kernel_on_rank_1(patch):
     patch.setattr(check, "whole_cases", lambda: [cases.Case(cases.PRECISIONS[0], x) for x in ("torch", "kernels")])
     patch.setattr(check, "sharded_cases", list)
-    patch.setattr(ReplicaCheck, "warn", lambda *_: None)  # Or rank 0 would have a warning of its own.
+    patch.setattr(ReplicaCheck, "compare", lambda *_: None)  # Or rank 0 would have an error of its own.
     if machine.rank == 1:
         patch.setattr(native, "step", on_matrices)
 
@@ -48,7 +48,7 @@ def one_flipped_bit(patch):
         run.parameters.model.heads[1].bias.view(torch.int32)[7] ^= machine.rank
 
     share = pipeline.share
-    patch.setattr(ReplicaCheck, "warn", lambda *_: None)
+    patch.setattr(ReplicaCheck, "compare", lambda *_: None)
     patch.setattr(pipeline, "share", share_and_flip)
 
 
@@ -63,12 +63,12 @@ def masters_on_all_ranks(patch):
 
 
 def one_owner(patch):
-    patch.setattr(owners, "assign_evenly", lambda params, table, _: table.update({id(x): (x, 0) for x in params}))
+    patch.setattr(owners, "assign_evenly", lambda params, table, *_: table.update({id(x): (x, 0) for x in params}))
 
 
 def no_average(patch):
     only(patch, "bf16-true", "kernels", cases.DDP, cases.GROUP)
-    patch.setattr(group, "all_reduce_mean", lambda tensors, group, device: None)
+    patch.setattr(exchange.OwnerExchange, "_add_up", lambda self, target, rows: target.add_(rows[self._rank]))
 
 
 def no_skip(patch):
