@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from bench import compilers, count_parts, folders, host, rank_parts, speed_parts, weights, workloads
+from bench import compilers, count_parts, folders, host, muon, rank_parts, speed_parts, weights, workloads
 from bench.contenders import import_baseline
 from updaters import resolve_device
 
 ALL = *host.PARTS, *speed_parts.PARTS, compilers.compilers, *count_parts.PARTS, *weights.PARTS, folders.folders
-PARTS = {part.__name__: [part] for part in (*ALL, *rank_parts.PARTS)}
+PARTS = {part.__name__: [part] for part in (*ALL, muon.muon, *rank_parts.PARTS)}
 GROUPS = {
     "speed": speed_parts.PARTS,
     "memory": (count_parts.bytes_per_parameter, count_parts.checkpoints),
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=2, help="in a batch; the passes over them take most of the time")
     parser.add_argument("--cycles", type=int, default=1, help="of watch_every, in the part called health")
     parser.add_argument("--layers", type=int, default=12, help="of the transformer whose memory is measured")
-    parser.add_argument("--muon-width", type=int, default=256, choices=(256, 768), help="of the model that times Muon")
+    parser.add_argument("--muon-width", type=int, default=256, choices=(128, 256, 768), help="at which Muon is timed")
     parser.add_argument("--steps", type=int, default=10_000, help="the length of the run that looks for leaks")
     parser.add_argument("--baseline", type=Path, help="a checkout of another version, to race as one more contender")
     parser.add_argument("--chart", type=Path, help="a PNG of the update phase to write")

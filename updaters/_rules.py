@@ -17,7 +17,7 @@ class Rule(ABC):
     options: ClassVar[frozenset[str]]
     """An option that a later torch adds could change the step, so with any other the optimizer's own step runs."""
     elementwise: ClassVar[bool] = True
-    """If not, the step needs whole matrices, torch has no fused one, and our kernels run only where they must."""
+    """If not, the step needs whole matrices, and torch has no fused one."""
     counts_steps: ClassVar[bool] = False
     """Whether each parameter's state has a `step`."""
     squares_gradients: ClassVar[bool] = False

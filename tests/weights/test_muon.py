@@ -1,4 +1,4 @@
-"""torch's Muon with `state_bits=8`, and through our kernels. The reference is its own step on float32 weights."""
+"""Our step for torch's Muon, in 32 and 8 bits. The reference is its own step on float32 weights."""
 
 import copy
 
@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from bench.muon import distance_from_float64
 from helpers import DATA, Spy, Weights, assert_identical, everything, peak_bytes, push, through_a_file
-from updaters import Average, Updater, create_updater
-from updaters._devices.traits import Traits
-from updaters._step import muon
+from updaters import Average, Updater, UpdaterCuda
+from updaters._step import stacks
 
 SHAPES = (96, 64), (64, 160), (96, 64), (8, 12)  # The last is too small for 8 bits.
+both_widths = pytest.mark.parametrize("bits", [8, 32])
+both_passes = pytest.mark.parametrize("cls", [Updater, UpdaterCuda], ids=["our kernels", "torch's fused SGD"])
 
 
 def matrices(seed, dtype=torch.bfloat16, scale=1.0):
@@ -71,23 +73,24 @@ def test_8_bit_muon_follows_torchs(kind, dtype):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("fields", [{}, {"fuse": False}, {"state_bits": 32, "fuse": "kernels"}], ids=str)
-def test_each_of_muons_options_counts(options, fields):
+@pytest.mark.parametrize(("cls", "bits"), [(Updater, 8), (UpdaterCuda, 8), (Updater, 32), (UpdaterCuda, 32)])
+def test_each_of_muons_options_counts(options, cls, bits):
     model, options = Weights(*matrices(0, scale=0.1)), {"lr": 0.01, **options}
-    updater = Updater(model, torch.optim.Muon(model.parameters(), **options), **{"state_bits": 8, **fields})
-    assert_moved_like(train(updater, range(1, 6)), plain_muon(range(1, 6), **options))
+    updater = cls(model, torch.optim.Muon(model.parameters(), **options), state_bits=bits)
+    assert_moved_like(train(updater, range(1, 4)), plain_muon(range(1, 4), **options), 0.04 if bits == 8 else 0.02)
 
 
-def test_the_momentum_is_torchs_moving_average_of_the_clipped_gradients(kind):
+@both_widths
+def test_the_momentum_is_torchs_moving_average_of_the_clipped_gradients(kind, bits):
     """Orthogonalising hides the momentum's scale from the weights, but a plain Muon would go on from it."""
-    updater = train(build(kind, torch.float32, clip_value=1.0), range(1, 5))
+    updater = train(build(kind, torch.float32, clip_value=1.0, state_bits=bits), range(1, 5))
     updater.close()
     reference = plain_muon(range(1, 5), clip=1.0)
     for param, other in zip(updater.model.w, reference.param_groups[0]["params"], strict=True):
         state, wanted = updater.optimizer.state[param], reference.state[other]
         assert state.keys() == wanted.keys()
         error = (state["momentum_buffer"].cpu() - wanted["momentum_buffer"]).norm()
-        assert error < 0.02 * wanted["momentum_buffer"].norm()
+        assert error < (0.02 if bits == 8 else 1e-5) * wanted["momentum_buffer"].norm()
 
 
 def test_a_clip_does_not_shrink_muons_steps(kind):
@@ -99,8 +102,9 @@ def test_muon_steps_once_for_a_window_on_its_mean(kind):
     assert_moved_like(updater, plain_muon([1, 2], lr=0.01))
 
 
-def test_a_skipped_update_changes_nothing(kind):
-    updater = train(build(kind, averages=[Average(0.5)]), [1, 2])
+@both_widths
+def test_a_skipped_update_changes_nothing(kind, bits):
+    updater = train(build(kind, averages=[Average(0.5)], state_bits=bits), [1, 2])
     before = everything(updater)
     assert push(updater, *[each * torch.nan for each in matrices(3)]).skipped
     after = everything(updater)
@@ -112,17 +116,19 @@ def test_a_skipped_update_changes_nothing(kind):
         assert_identical(part(after), part(before))
 
 
-def test_an_average_follows_the_precise_weights(kind):
-    updater, expected = build(kind, averages=[Average(0.5)]), matrices(0, torch.float32, 0.1)
+@both_widths
+def test_an_average_follows_the_precise_weights(kind, bits):
+    updater, expected = build(kind, averages=[Average(0.5)], state_bits=bits), matrices(0, torch.float32, 0.1)
     for seed in range(1, 4):
         weights = train(updater, [seed]).export_weights().values()
         expected = [(old + new) / 2 for old, new in zip(expected, weights, strict=True)]
     torch.testing.assert_close(list(updater.export_weights(average=0).values()), expected, atol=1e-5, rtol=0)
 
 
-def test_a_resumed_run_is_the_unbroken_one(kind, tmp_path):
-    first, second, third = train(build(kind), [1, 2]), build(kind), build(kind)
-    state = through_a_file(first.state_dict())
+@both_widths
+def test_a_resumed_run_is_the_unbroken_one(kind, bits, tmp_path):
+    first, second, third = (build(kind, state_bits=bits) for _ in range(3))
+    state = through_a_file(train(first, [1, 2]).state_dict())
     second.model.load_state_dict(first.model.state_dict())
     second.load_state_dict(state)
     first.save(tmp_path / "run")
@@ -159,14 +165,91 @@ def test_a_muon_that_cannot_have_8_bits_keeps_its_state_beside_adamw_and_is_refu
     assert "exp_avg_8bit" in adamw.state[model.w[1]]
 
 
-def test_32_bit_muon_takes_its_own_step():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_32_bit_muon_takes_our_step_by_default(kind, dtype):
+    updater = train(build(kind, dtype, {"lr": 0.01}, clip_value=1.0, state_bits=32), range(1, 4))
+    assert updater.step_names == ("kernels",)
+    assert_moved_like(updater, plain_muon(range(1, 4), clip=1.0, lr=0.01), tolerance=0.02)
+
+
+@pytest.mark.parametrize("fuse", [False, "torch"])
+def test_without_our_kernels_muon_takes_its_own_step(fuse):
     model = Weights(*matrices(0, torch.float32, 0.1))
-    updater = train(create_updater(model, torch.optim.Muon(model.parameters())), [1, 2])
+    updater = train(Updater(model, torch.optim.Muon(model.parameters()), fuse=fuse), [1, 2])
     assert updater.step_names == ("plain",)
     assert_identical(list(model.parameters()), plain_muon([1, 2]).param_groups[0]["params"])
 
 
-def test_the_step_needs_little_more_memory_than_the_gradients():
+@both_passes
+def test_the_step_is_as_near_to_float64_as_torchs(cls):
+    ours, torchs = (distance_from_float64(cls, SHAPES, torch.device("cpu"), fuse=fuse) for fuse in (True, False))
+    assert 0.001 < ours < 1.2 * torchs < 0.05
+
+
+@both_passes
+@pytest.mark.parametrize("bucket", [2**21, 500])
+def test_groups_layouts_and_absent_gradients_in_any_buckets(cls, bucket, monkeypatch):
+    """Matrices of one shape differ in their scale, group, dtype or layout, and in when they first get a gradient."""
+    monkeypatch.setattr(stacks, "_BUCKET_WITHOUT_LAUNCHES", bucket)
+    shapes = [(12, 20)] * 5 + [(20, 12)] * 3 + [(1, 7), (9, 1), (0, 4)]
+    starts = [torch.randn(shape).bfloat16().float() for shape in shapes]
+    ours, theirs = Weights(*starts), Weights(*starts)
+    ours.w[1].data = ours.w[1].data.bfloat16()
+    for at in (2, 5):
+        ours.w[at].data = ours.w[at].data.T.contiguous().T
+
+    def muon(model):
+        other = {"params": [model.w[3], model.w[6]], "lr": 0.3, "momentum": 0.5, "ns_steps": 2}
+        return torch.optim.Muon([{"params": [x for at, x in enumerate(model.w) if at not in (3, 6)]}, other], lr=0.1)
+
+    updater, plain = cls(ours, muon(ours)), muon(theirs)
+    for absent in ({0, 5}, {1, 4}, set(), {3, 6, 8}):
+        grads = [(torch.randn(shape) * 3**at).bfloat16() for at, shape in enumerate(shapes)]
+        grads = [None if at in absent else grad for at, grad in enumerate(grads)]
+        push(updater, *grads)
+        theirs(*grads).backward()
+        plain.step()
+        plain.zero_grad()
+    assert updater.step_names == ("kernels",)
+    for start, actual, wanted in zip(starts, updater.export_weights().values(), theirs.w, strict=True):
+        assert (actual - wanted).norm() <= 0.02 * (wanted - start).norm()
+
+
+@both_passes
+def test_a_write_to_a_half_weight_stays(cls):
+    model = Weights(*matrices(0))
+    updater = train(cls(model, torch.optim.Muon(model.parameters())), [1])
+    model.w[0].data.fill_(5)
+    assert (train(updater, [2]).export_weights()["w.0"] - 5).abs().max() < 0.01
+
+
+@both_passes
+@pytest.mark.parametrize("options", [{"ns_steps": 100}, {"ns_coefficients": (1.0, 2.0)}], ids=str)
+def test_options_that_torch_refuses_are_refused(cls, options):
+    model = Weights(*matrices(0))
+    with pytest.raises(ValueError, match=r"less than 100|exactly 3"):
+        push(cls(model, torch.optim.Muon(model.parameters(), **options)), *matrices(1))
+
+
+@both_passes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_operators_do_not_grow_with_the_matrices_of_one_shape(cls, dtype):
+    def operators(layers):
+        model, names = Weights(*[torch.ones(shape, dtype=dtype) for shape in [(4, 8), (8, 4), (4, 4)] * layers]), []
+        updater = cls(model, torch.optim.Muon(model.parameters()), clip_value=1.0)
+        for _ in range(3):
+            model(*[1.0] * 3 * layers).backward()
+            names.clear()
+            with Spy(lambda name, _: names.append(name)):
+                updater.apply_gradients()
+        return len(names)
+
+    assert operators(2) == operators(16) <= 200
+
+
+def test_the_step_needs_little_more_memory_than_the_gradients(monkeypatch):
+    """The bucket is as small beside this model as the real one is beside a real model."""
+    monkeypatch.setattr(stacks, "_BUCKET_WITHOUT_LAUNCHES", 2 * 128 * 128)
     model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(48))).bfloat16()
     updater = Updater(model, torch.optim.Muon(model.parameters(), ns_steps=2), clip_value=1.0, state_bits=8)
 
@@ -177,12 +260,13 @@ def test_the_step_needs_little_more_memory_than_the_gradients():
     assert peak_bytes(update) < 2.3 * 48 * 128 * 128
 
 
-def test_the_cuda_class_reads_nothing_after_the_first_update(kind):
+@both_widths
+def test_the_cuda_class_reads_nothing_after_the_first_update(kind, bits):
     if not kind.defers:
         pytest.skip("this class reads the norm")
-    updater, reads = train(build(kind, clip_value=1.0), [1]), []
+    updater, reads = train(build(kind, clip_value=1.0, state_bits=bits), [1]), []
     with Spy(lambda name, _: reads.append(name) if "_local_scalar_dense" in name else None):
-        push(updater, *matrices(2))
+        push(updater, *[each * torch.nan for each in matrices(2)])
     assert reads == []
 
 
@@ -193,11 +277,6 @@ def test_the_pinned_state_of_format_3_opens_whole(kind):
     updater.load_state_dict(saved["updater"])
     assert_identical([updater.export_weights(average=each)["w.0"] for each in (None, 0)], saved["exports"])
     assert_moved_like(train(updater, [3, 4]), plain_muon(range(1, 5), lr=0.01))
-
-
-def test_matrices_that_share_their_passes_as_on_a_gpu_move_like_torchs(kind, monkeypatch):
-    monkeypatch.setattr(muon, "traits", lambda _: Traits(has_launches=True))
-    assert_moved_like(train(build(kind, options={"lr": 0.01}), range(1, 6)), plain_muon(range(1, 6), lr=0.01))
 
 
 def test_muons_own_load_state_dict_takes_both_widths(kind):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .._base.optimizers import State, is_torchs_own, step_hooks
 from .._devices.traits import traits
 from .._kernels.loader import KernelLookup
-from .._rules import KNOWN_OPTIMIZERS, MuonRule, rule_of
+from .._rules import KNOWN_OPTIMIZERS, MuonRule, Rule, rule_of
 from .._weights.parameters import Parameters
 from .._weights.storage import WeightStorage
 from .batched import BatchStepper
@@ -90,24 +90,35 @@ class Plan:
         return signature
 
     def _kernel_steppers(self) -> list[Stepper]:
-        optimizer, (fuse, lookup, device, averages) = self._optimizer, self.options
-        fastest = lookup.kernels is not None and not lookup.slower and self._is_elementwise
+        optimizer, (fuse, lookup, _, _) = self._optimizer, self.options
+        fastest = lookup.kernels is not None and not lookup.slower
+        if not self._is_elementwise:  # Stacking the matrices is the gain, whichever kernels take the passes.
+            fastest = fastest or (fuse is True and self._has_fused_step())
         if not (self._kernels_required_by or (fastest and all(map(_may_fuse, optimizer.param_groups)))):
             return []
         self.obstacle = (lookup.reason if fuse == "kernels" else None) or self._why_no_kernels()
         if self.obstacle or self._rule is None:
             return []
-        cls = KernelStepper
-        if isinstance(self._rule, MuonRule):  # It needs private names of torch's, which no other step should depend on.
-            from .muon import MuonStepper
-
-            cls = MuonStepper
-        stepper = cls(optimizer, self._rule, self._parameters, averages, lookup.kernels, device)
+        stepper = self._kernel_stepper(self._rule)
         if stepper.runs_user_code and not stepper.is_required:
             self.obstacle = "the optimizer has step hooks"
             return []
         self.obstacle = self._unfit_parameter(stepper)  # It does no harm for as long as it has no gradient.
         return [stepper] if self._kernels_required_by or not self.obstacle else []
+
+    def _kernel_stepper(self, rule: Rule) -> KernelStepper:
+        optimizer, parameters, (_, lookup, device, averages) = self._optimizer, self._parameters, self.options
+        if not isinstance(rule, MuonRule):
+            return KernelStepper(optimizer, rule, parameters, averages, lookup.kernels, device)
+        # It needs a private name of torch's, which no other step should depend on.
+        from .muon import FusedMuonStepper, MuonStepper
+
+        if self._kernels_required_by or (lookup.kernels and not lookup.slower):
+            return MuonStepper(optimizer, rule, parameters, averages, lookup.kernels, device)
+        return FusedMuonStepper(optimizer, rule, parameters, device)
+
+    def _has_fused_step(self) -> bool:
+        return all(traits(x.param.device).has_fused_step for x in self._storages if x.param.requires_grad)
 
     def _why_no_kernels(self) -> str | None:
         optimizer = self._optimizer
@@ -123,8 +134,7 @@ class Plan:
         optimizer, parameters, groups = self._optimizer, self._parameters, self._optimizer.param_groups
         wanted = [at for at, x in enumerate(groups) if x.get("fused") or (self.options.fuse and _may_fuse(x))]
         asked = any(group.get("fused") for group in groups)
-        fusable = all(traits(x.param.device).has_fused_step for x in self._storages if x.param.requires_grad)
-        may_fuse = self._is_elementwise and (asked or len(wanted) == len(groups)) and fusable
+        may_fuse = self._is_elementwise and (asked or len(wanted) == len(groups)) and self._has_fused_step()
         if self._rule is None or not may_fuse:
             return [Stepper(optimizer, parameters)]
         fused = FusedStepper(optimizer, self._rule, parameters, self.options.device)

@@ -62,6 +62,9 @@ class Stepper:
         with self._restricted_to(storages), self._lent(storages), self._stepping(storages):
             self._call_optimizer()
 
+    def sit_out(self) -> None:
+        """In place of `step`, when this host has read a skip that other ranks may leave to their devices."""
+
     def _lent(self, storages: list[WeightStorage]) -> AbstractContextManager[None]:
         return self._parameters.masters.lent(None if self.runs_user_code else storages)
 

@@ -41,6 +41,9 @@ def take_step(update: Update, steppers: list[Stepper], planner: Planner, portion
     divisor = update.grads.divisor
     skip = cast(Tensor, update.skip) if skips_on_device(update, steppers) else None
     if skip is None and update.skip:  # If it is a tensor, the host waits.
+        if isinstance(update.skip, Tensor):
+            for stepper in steppers:
+                stepper.sit_out()
         return
     divided, user_code_ran = _divide_beforehand(update, steppers), False
     for index, stepper in enumerate(steppers):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..._base.optimizers import State, optimizer_params, remove_hooks
+from ..._base.splits import can_gather
 from ..._base.tensors import HALF, is_dtensor, local, map_tensors, merged
 from ..._kernels.job import DTYPES, Job
 from ..._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
@@ -187,8 +188,8 @@ def _refusal(optimizer: Optimizer, masters: bool, exposed: bool) -> str | None:
         return _say(f"takes float32, bfloat16 and float16 weights, and the optimizer holds {others.pop()}")
     if not masters and dtypes.intersection(HALF):
         return _say("keeps 8 more bits of each half weight in place of a master, which master_weights=False forbids")
-    if not RULES[type(optimizer)].elementwise and any(map(is_dtensor, params)):
-        return _say(f"needs whole matrices for {type(optimizer).__name__}, and these are sharded")
+    if not RULES[type(optimizer)].elementwise and not all(map(can_gather, params)):
+        return _say(f"cannot gather the matrices of {type(optimizer).__name__}, which are split in more than one way")
     return _FLOAT16_GRADIENTS if exposed and torch.float16 in dtypes else None
 
 
