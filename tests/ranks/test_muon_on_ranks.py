@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench import muon as benchmark
@@ -58,7 +58,8 @@ def give_gradients(model, seed, shapes):
 
 
 def on_ranks_follow(cls, dtype, bits):
-    model = sharded(Weights(*matrices(0, dtype=dtype)))
+    exact_mean = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    model = sharded(Weights(*matrices(0, dtype=dtype)), mp_policy=exact_mean)
     updater = train(build(model, CLASSES[cls], state_bits=bits, clip_value=1.0), [1, 2])
     assert push(updater, *[math.nan if dist.get_rank() else 1.0] * len(SHAPES)).skipped
     assert_follows_torch(train(updater, [3]), [1, 2, 3], tolerance=0.05 if bits == 8 else 0.03)
