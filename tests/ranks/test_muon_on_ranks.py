@@ -125,6 +125,31 @@ def test_each_matrix_is_orthogonalised_once_with_two_exchanges_for_a_bucket(two,
     two(on_ranks_work, bucket, exchanges)
 
 
+def on_ranks_with_shard_state():
+    model, products = Weights(*[torch.eye(8)] * 4, torch.ones(1000)), []
+    optimizers = [torch.optim.Muon(model.w[:4].parameters(), ns_steps=1), torch.optim.AdamW([model.w[4]])]
+    updater = Updater(model, optimizers, process_group=dist.group.WORLD, shard_state=True)
+    with Spy(lambda name, given: products.append(len(given["self"])) if name == "aten.bmm.default" else None):
+        push(updater, *[torch.randn(8, 8)] * 4, 1.0)
+    assert products == [2]
+
+
+def test_with_shard_state_each_rank_stacks_its_own_matrices(two):
+    two(on_ranks_with_shard_state)
+
+
+def on_ranks_other_orders():
+    model = sharded(Weights(*matrices(0, EVEN)))
+    updater = Updater(model, torch.optim.Muon(list(model.w)[:: -1 if dist.get_rank() else 1], lr=0.02))
+    train(updater, [1, 2], EVEN)
+    expected = train(build(sharded(Weights(*matrices(0, EVEN)))), [1, 2], EVEN).model
+    assert_identical([each.to_local() for each in model.w], [each.to_local() for each in expected.w])
+
+
+def test_the_ranks_may_list_the_matrices_in_other_orders(two):
+    two(on_ranks_other_orders)
+
+
 def on_ranks_other_gradients():
     """Rank 1 lacks a gradient, and later gets its first. So it alone has to read that the update is skipped."""
     model = sharded(Weights(*matrices(0, EVEN)))
@@ -177,10 +202,14 @@ def on_ranks_resume(folder, bits):
     for average in (None, 0):
         assert_identical(second.export_weights(average=average), first.export_weights(average=average))
     assert_follows_torch(owned, [1, 2, 3], tolerance=0.05)
+    owned.save(folder)
+    second.load(folder)
+    assert_identical(second.export_weights(), owned.export_weights())
+    assert_follows_torch(train(second, [4]), [1, 2, 3, 4], tolerance=0.05)
 
 
 @pytest.mark.parametrize("bits", [8, 32])
-def test_a_run_under_fsdp2_resumes_there_and_with_shard_state(two, tmp_path, bits):
+def test_a_run_goes_from_fsdp2_to_shard_state_and_back(two, tmp_path, bits):
     two(on_ranks_resume, tmp_path / "run", bits)
 
 

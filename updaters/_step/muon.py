@@ -41,7 +41,7 @@ class MuonStepper(KernelStepper):
             return "is not a matrix"
         if not can_gather(param):
             return "is split in more than one way"
-        if is_dtensor(param) and not local(param).is_contiguous():
+        if is_dtensor(param) and not (param.is_contiguous() and local(param).is_contiguous()):
             return "is a DTensor that is not contiguous"
         return super().why_unfit(storage)
 
@@ -50,7 +50,9 @@ class MuonStepper(KernelStepper):
 
     @cached_property
     def _buckets(self) -> list[Bucket]:
-        return into_buckets(storage for storage in self.storages if len(storage.shape or ()) == 2)
+        """In the model's order, since each rank may have listed the matrices in another for its optimizer."""
+        matrices = {storage for storage in self.storages if len(storage.shape or ()) == 2}
+        return into_buckets(storage for storage in self._parameters.in_model_order() if storage in matrices)
 
     @cached_property
     def _places(self) -> dict[WeightStorage, tuple[int, int]]:
@@ -71,7 +73,7 @@ class MuonStepper(KernelStepper):
         return None if fit is None else (fit, self._places[storage], storage.param.shape, row["weight"].stride())
 
     def _make_contiguous(self, storage: WeightStorage, row: Row) -> None:
-        """A shard of one row fits in any layout. So not all ranks would take torch's step for this, and they must."""
+        """A shard of one row fits in any layout, so only some ranks would fall back to torch's step, and hang."""
         row["grad"] = row["grad"].contiguous()
         if not row["exp_avg"].is_contiguous():
             state = self.optimizer.state[storage.param]
