@@ -97,8 +97,9 @@ def operators(cls: type[Updater], model: nn.Module, **fields: Any) -> int:
 
 
 def sharded(shapes: Shapes, device: torch.device) -> nn.Module:
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    return fully_shard(Matrices(shapes).to(device.type), mesh=mesh)
+    model = Matrices(shapes).to(device.type)
+    fully_shard(model, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
+    return model
 
 
 def collectives(cls: type[Updater], model: nn.Module, **fields: Any) -> int:
@@ -117,8 +118,9 @@ def under_fsdp2(cls: type[Updater], shapes: Shapes, device: torch.device, rounds
 def distance_from_float64(cls: type[Updater], shapes: Shapes, device: torch.device, **fields: Any) -> float:
     """That of the third step from the same formula in float64, over the step's length. The worst matrix counts."""
     model = Matrices(shapes).to(device)
-    updater = cls(model, torch.optim.Muon(model.parameters(), lr=1.0, weight_decay=0.0), **fields)
-    group, momenta, errors = updater.optimizer.param_groups[0], [0.0] * len(shapes), []
+    optimizer = torch.optim.Muon(model.parameters(), lr=1.0, weight_decay=0.0, momentum=0.95)
+    updater = cls(model, optimizer, **fields)
+    group, momenta, errors = optimizer.param_groups[0], [0.0] * len(shapes), []
     for seed in range(3):
         model(seed).backward()
         grads, before = [x.grad.double() for x in model.weights], [x.detach().double() for x in model.weights]
@@ -152,8 +154,11 @@ def muon(args: Namespace) -> None:
 
     for cls in (Updater, UpdaterCuda) if device.type == "cpu" else (UpdaterCuda,):
         for dtype in (torch.float32, torch.bfloat16):
-            counts = {name: operators(cls, tiny(4, dtype), fuse=fuse) for name, fuse in _WAYS.items()}
+            counts: dict[str, float] = {name: operators(cls, tiny(4, dtype), fuse=fuse) for name, fuse in _WAYS.items()}
             add(f"operators for 48 matrices of 3 shapes, {dtype}", cls, counts)
+        if cls is Updater or device.type != "cpu":  # Over CPU tensors, UpdaterCuda has no kernels for 8 bits.
+            counts["ours"] = operators(cls, tiny(64, torch.bfloat16), state_bits=8)
+            add("the same with our state in 8 bits", cls, counts)
         for width in (4, 8, 16):
             times = race(cls, partial(tiny, width), device, 10 * args.rounds)
             add(f"ms for those matrices at width {width}", cls, times, 1e3)
@@ -164,4 +169,6 @@ def muon(args: Namespace) -> None:
             add(f"ms under FSDP2 on 2 ranks, 12 matrices at width {args.muon_width}", cls, times, 1e3)
         distances = {name: distance_from_float64(cls, layers(2, 128), device, fuse=x) for name, x in _WAYS.items()}
         add("the step's distance from float64, in %", cls, distances, 100)
+        distances["ours"] = distance_from_float64(cls, layers(2, 128), device, state_bits=8)
+        add("the same with our state in 8 bits", cls, distances, 100)
     table("Muon's update, with a norm clip.", ["", "class", "torch's step", "ours", "ours over torch's"], rows)
