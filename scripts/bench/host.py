@@ -8,7 +8,6 @@ import gc
 import importlib.util
 import random
 import time
-import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import updaters
+from updaters._weights.masters import masters
 
 from .contenders import CLIP, adamw, import_baseline
 from .fresh import in_fresh_process
@@ -106,8 +106,13 @@ def without_bulk_work() -> Iterator[None]:
     def nothing(*_: object, **__: object) -> None:
         pass
 
-    with ExitStack() as patches, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*through .data")  # The made-up norms look like such a write.
+    def merged(*_: object, **__: object) -> None:
+        """Its operators work on a whole bucket. The host's part is to call them, so here they get one element."""
+        real_merged(half, master, out=master)
+
+    real_merged, half, master = masters.merged, torch.ones(1, dtype=torch.bfloat16), torch.ones(1)
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(masters, "merged", merged))
         for name in (*_BULK_OPERATORS, "_amp_foreach_non_finite_check_and_unscale_"):
             patches.enter_context(patch.object(torch, name, nothing))
         patches.enter_context(patch.object(torch, "_foreach_norm", lambda tensors, *_, **__: norms[: len(tensors)]))
