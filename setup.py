@@ -32,8 +32,8 @@ class WheelForAnyPython(bdist_wheel):
 
 library = Extension(
     "updaters._kernels.csrc.libnative",
-    sources=["updaters/_kernels/csrc/native.c"],
-    depends=["updaters/_kernels/csrc/formats.h", "setup.py"],
+    sources=["updaters/_kernels/csrc/native.c", "updaters/_kernels/csrc/survey.c"],
+    depends=["updaters/_kernels/csrc/export.h", "updaters/_kernels/csrc/formats.h", "setup.py"],
     libraries=[] if sys.platform == "win32" else ["m"],
     optional=True,
 )

@@ -206,7 +206,7 @@ def test_all_numbers_of_threads_give_the_same_bits():
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shares torch's threads.")
 def test_the_library_brings_no_openmp_runtime_of_its_own():
     assert native.thread_pool() is not None
-    assert not re.search(rb"lib[gi]?omp", native._PATH.read_bytes())
+    assert not re.search(rb"lib[gi]?omp", native.PATH.read_bytes())
 
 
 def test_the_work_goes_through_the_pool_with_torchs_number_of_threads(monkeypatch):

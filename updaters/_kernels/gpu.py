@@ -11,15 +11,17 @@ import sysconfig
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from itertools import accumulate
+from operator import iadd
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from .job import DTYPES, Batch, Columns
-from .table import ROW, THREADS, step_rows, words
+from .job import DTYPES, Batch, Columns, words
+from .table import ROW, THREADS, step_rows
 
 # A compiler may fuse different multiplies and adds in a kernel's aligned and unaligned loops. Results would then
 # depend on addresses, and a resumed run could differ in its last bits.
@@ -56,13 +58,11 @@ def missing_build_tool() -> str | None:
 
 
 def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
-    from . import triton_kernels as kernels
-
-    sizes, addresses = columns
+    kernels, (sizes, addresses) = _kernels(), columns
     starts = _first_programs(tuple(sizes), kernels.NORM_CHUNK, kernels.MAX_NORM_PROGRAMS)
     rows, programs, device = len(sizes), starts[-1], tensors[0].device
-    with torch.cuda.device_of(tensors[0]):
-        table = _upload(starts + words([*sizes, *addresses]), device, spare_words=programs)
+    with torch.cuda._DeviceGuard(tensors[0].get_device()):
+        table = _upload(starts + words(sizes) + words(addresses), device, spare_words=programs)
         result = torch.empty(rows + 1, dtype=torch.float64, device=device)
         kernels.sum_squares[(programs,)](
             table, rows, DTYPES.index(tensors[0].dtype), num_warps=_warps(device), **_OPTIONS
@@ -72,33 +72,41 @@ def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
 
 
 def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None, ema_rate: float) -> None:
-    from . import triton_kernels as kernels
-
     if not batches:
         return
-    rates = []  # A converted rate must stay alive until the launch, since the table has only its address.
-    variants: dict[tuple[int, ...], array] = defaultdict(lambda: array("q"))
+    kernels, variants = _kernels(), defaultdict(list)
     for batch in batches:
-        lr = batch.settings.lr
-        rates.append(lr.float() if isinstance(lr, Tensor) else lr)
-        variants[_variant(batch)] += step_rows(batch, rates[-1], divisor, skip, ema_rate)
+        variants[_variant(batch)].append(batch)
 
-    all_rows, launches = array("q"), []
-    for variant, rows in variants.items():
-        starts = _first_programs(tuple(rows[1::ROW]), kernels.STEP_TILES.value * variant[0])
-        rows[::ROW] = starts[:-1]
-        launches.append((starts[-1], len(all_rows) // ROW, len(rows) // ROW, variant))
-        all_rows += rows
+    rates = []  # A converted rate must stay alive until the launch, since the table has only its address.
+    parts, launches, row_count = [], [], 0
+    for variant, alike in variants.items():
+        sizes, rows = [], []
+        for batch in alike:
+            lr = batch.settings.lr
+            rates.append(lr.float() if isinstance(lr, Tensor) else lr)
+            rows.append(step_rows(batch, rates[-1], divisor, skip, ema_rate))
+            sizes += batch.sizes
+        starts = _first_programs(tuple(sizes), kernels.STEP_TILES.value * variant[0])
+        parts.append(reduce(iadd, rows))
+        parts[-1][::ROW] = starts[:-1]
+        launches.append((starts[-1], row_count, len(sizes), variant))
+        row_count += len(sizes)
 
     weight = batches[0].tensors["weight"][0]
-    with torch.cuda.device_of(weight):
-        table = _upload(all_rows, weight.device)
+    with torch.cuda._DeviceGuard(weight.get_device()):
+        table = _upload(reduce(iadd, parts), weight.device)
         # With more warps than one, they could race for a step count.
-        kernels.prepare_step[(len(all_rows) // ROW,)](table, num_warps=1, **_OPTIONS)
-        for programs, first_row, row_count, variant in launches:
-            kernels.step[(programs,)](
-                table, first_row, row_count, *variant, num_warps=_warps(weight.device), **_OPTIONS
-            )
+        kernels.prepare_step[(row_count,)](table, num_warps=1, **_OPTIONS)
+        for programs, first_row, count, variant in launches:
+            kernels.step[(programs,)](table, first_row, count, *variant, num_warps=_warps(weight.device), **_OPTIONS)
+
+
+@cache
+def _kernels() -> ModuleType:
+    from . import triton_kernels
+
+    return triton_kernels
 
 
 def _variant(batch: Batch) -> tuple[int, ...]:

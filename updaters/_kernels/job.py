@@ -1,7 +1,10 @@
 """What the kernels are given: a `Job` is one tensor's step, and a `Batch` is many jobs that are alike."""
 
 import math
-from collections.abc import Iterator, Sequence
+import struct
+import sys
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Protocol
 
@@ -14,7 +17,8 @@ BLOCK = 32
 """This many elements of an 8-bit moment, in memory order, share one scale."""
 
 DTYPES = (float32, bfloat16, float16)
-_BEYOND_ANY_OFFSET = 2**40
+# The place in an address of its bits 40 to 47. If one of them is set, it lies beyond any offset from address 0.
+_HIGH_BYTE = 5 if sys.byteorder == "little" else 2
 
 
 @dataclass(slots=True, eq=False)
@@ -123,7 +127,7 @@ class Batch:
     settings: Settings
     tensors: dict[str, list[Tensor]]
     """By the name of the field of `Job`. A field that is None in these jobs is left out."""
-    addresses: dict[str, list[int]]
+    addresses: Mapping[str, Sequence[int]]
     """The `data_ptr()` of each of those tensors, as read in this update."""
     sizes: list[int]
     """The number of elements of each weight."""
@@ -144,8 +148,13 @@ class Batch:
             yield Job(self.settings, **tensors, first_step=self.first_step, model_write_wins=self.model_write_wins)
 
 
-def addresses_of(tensors: dict[str, list[Tensor]]) -> dict[str, list[int]]:
-    return {name: list(map(Tensor.data_ptr, column)) for name, column in tensors.items()}
+def words(numbers: Sequence[int]) -> array:
+    """As int64, the form that the kernels read. `array` itself converts numbers more slowly than `struct` does."""
+    return numbers if isinstance(numbers, array) else array("q", struct.Struct(f"{len(numbers)}q").pack(*numbers))
+
+
+def addresses_of(tensors: dict[str, list[Tensor]]) -> dict[str, array]:
+    return {name: words(tuple(map(Tensor.data_ptr, column))) for name, column in tensors.items()}
 
 
 Columns = tuple[Sequence[int], Sequence[int]]
@@ -179,13 +188,13 @@ def dense_columns(tensors: Sequence[Tensor]) -> Columns | None:
     if set(map(type, tensors)) <= PLAIN and (
         all(map(Tensor.is_contiguous, tensors)) or all(map(fills_memory, tensors))
     ):
-        addresses = list(map(Tensor.data_ptr, tensors))
+        addresses = words(tuple(map(Tensor.data_ptr, tensors)))
         return (list(map(Tensor.numel, tensors)), addresses) if have_memory(tensors, addresses) else None
     return None
 
 
-def have_memory(tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
-    return min(addresses) > _BEYOND_ANY_OFFSET or all(map(_has_memory, tensors))
+def have_memory(tensors: Sequence[Tensor], addresses: array) -> bool:
+    return 0 not in addresses.tobytes()[_HIGH_BYTE::8] or all(map(_has_memory, tensors))
 
 
 def fills_memory(tensor: Tensor) -> bool:

@@ -11,21 +11,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .job import DTYPES, Batch, Columns
-from .table import ROW, step_rows, words
+from .job import DTYPES, Batch, Columns, words
+from .table import ROW, step_rows
 
-_PATH = Path(__file__).parent / "csrc" / "libnative.so"
+PATH = Path(__file__).parent / "csrc" / "libnative.so"
 
 
 @functools.cache
 def load() -> bool:
     """Whether the package was built with the library. One that is there but broken raises in the first pass."""
-    return _PATH.exists()
+    return PATH.exists()
 
 
 def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     _require_cpu(tensors[0])
-    table, dtype = words([*columns[0], *columns[1]]), DTYPES.index(tensors[0].dtype)
+    table, dtype = words(columns[0]) + words(columns[1]), DTYPES.index(tensors[0].dtype)
     result = (c_double * (len(tensors) + 1))()
     if not _library().updaters_norms(table.buffer_info()[0], len(tensors), dtype, result, *_resources()):
         raise MemoryError
@@ -73,7 +73,7 @@ def _require_cpu(tensor: Tensor) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return open_library(_PATH)
+    return open_library(PATH)
 
 
 def open_library(path: Path) -> ctypes.CDLL:

@@ -5,11 +5,10 @@ They are filled a column at a time, so that no Python runs for each tensor. Addr
 
 import struct
 from array import array
-from collections.abc import Sequence
 
 from torch import Tensor
 
-from .job import DTYPES, TENSOR_FIELDS, Batch
+from .job import DTYPES, TENSOR_FIELDS, Batch, words
 
 # A job's row, which `Job` in native.c and the columns in triton_kernels.py follow. It begins with the number of its
 # first chunk, its size and the addresses of `TENSOR_FIELDS`, and it ends with room for the kernels' own use.
@@ -47,12 +46,8 @@ def step_rows(batch: Batch, lr: float | Tensor, divisor: float | Tensor, skip: T
         1 / settings.ratio_bound,
         ema_rate,
     )
-    rows = array("q", template * len(batch.sizes))
+    rows = array("q", template) * len(batch.sizes)
     rows[1::ROW] = words(batch.sizes)
     for name, addresses in batch.addresses.items():
         rows[_COLUMNS[name] :: ROW] = words(addresses)
     return rows
-
-
-def words(numbers: Sequence[int]) -> array:
-    return array("q", struct.pack(f"{len(numbers)}q", *numbers))  # `array` itself converts numbers more slowly.

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,6 +19,8 @@ _UNFIT = "has a gradient or state that is sparse, or of another shape, dtype, de
 
 
 class BatchStepper(Stepper, ABC):
+    reads_addresses = False
+
     def __init__(
         self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[WeightStorage, Tensor]
     ) -> None:
@@ -27,7 +28,7 @@ class BatchStepper(Stepper, ABC):
         self.rule = rule
         self.groups: Iterable[int] = range(len(optimizer.param_groups))
         # A division widens half gradients. With a table for each form, neither is checked again in every update.
-        self._tables = [Table(optimizer, rule, parameters.by_id, averages) for _ in range(2)]
+        self._tables = [Table(optimizer, rule, parameters.by_id, averages, self.reads_addresses) for _ in range(2)]
         self.table, self._prepared = self._tables[0], False
 
     def checked_rows(self) -> list[Rows] | None:
@@ -54,14 +55,14 @@ class BatchStepper(Stepper, ABC):
             batches = [rows.select(mask) for rows in batches if any(mask := [x in wanted for x in rows.storages])]
         self._launch(batches, divisor, skip)
         self.moved = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask.
-        stepped = list(chain.from_iterable(rows.storages for rows in batches))
-        # The kernels write without telling autograd, which could then not catch a stale graph.
-        torch.autograd.graph.increment_version([storage.param for storage in stepped])
-        if new_state:
-            done = set(stepped)
-            self.optimizer.state.update({x.param: state for x, state in new_state.items() if x in done})
-        if self._parameters.masters:
-            self._parameters.masters.up_to_date.update(stepped)
+        for rows in batches:
+            # The kernels write without telling autograd, which could then not catch a stale graph.
+            params = [storage.param for storage in rows.storages] if rows.key.sharded else rows.tensors["weight"]
+            torch.autograd.graph.increment_version(params)
+            if rows.first_step:
+                self.optimizer.state.update({storage.param: new_state[storage] for storage in rows.storages})
+            if "master" in rows.tensors:
+                self._parameters.masters.up_to_date.update(rows.storages)
 
     @abstractmethod
     def why_unfit(self, storage: WeightStorage) -> str | None:

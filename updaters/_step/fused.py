@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,18 @@ from .table import Row, Rows
 # The square of a larger gradient is not a float32, and CUDA's fused Adam would make NaN weights of it.
 _LARGEST_NORM = 1e19
 _KIND = attrgetter("layout", "dtype", "device", "shape")
+
+
+class _Kind(NamedTuple):
+    """What the rows of one call of the fused operator have in common."""
+
+    device: torch.device
+    is_here: bool
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    widens: bool
+    """Whether the step gets float32 copies of the gradients."""
+    bucket: int | None
 
 
 class FusedStepper(BatchStepper):
@@ -51,11 +63,12 @@ class FusedStepper(BatchStepper):
     def _finish_prepare(self) -> str | None:
         if self.table.new_state and not self.rule.fuses_all_tensors:
             return "some parameters have no state yet"
-        firsts = [rows.storages[0].stepped for rows in self.table.rows]
-        here = all(each.device.type == self._device.type for each in firsts)
+        kinds = [rows.key.fit for rows in self.table.rows]
+        here = all([kind.is_here for kind in kinds])
         # `grad_scale` is a float32, which is too coarse for float64.
-        self.can_divide = here and all(each.dtype is not torch.float64 for each in firsts)
+        self.can_divide = here and torch.float64 not in [kind.dtype for kind in kinds]
         self.can_skip = here and not self.table.new_state  # A skipped first step must leave no state behind.
+        self.only_reads_gradients = all([kind.widens for kind in kinds])  # torch's step writes the unscaled ones back.
         return None
 
     def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
@@ -68,7 +81,8 @@ class FusedStepper(BatchStepper):
             if name not in ("weight", "step") and not (widens and name == "grad") and not _lies_like(tensor, stepped):
                 return None
         bucket = self._masters.scratch.bucket_of(storage) if "master" in row else None
-        return stepped.device, row["weight"].dtype, grad.dtype, bucket
+        device = stepped.device
+        return _Kind(device, device.type == self._device.type, row["weight"].dtype, grad.dtype, widens, bucket)
 
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
         scalars_on: dict[torch.device, State] = {}

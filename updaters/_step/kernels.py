@@ -25,6 +25,7 @@ class KernelStepper(BatchStepper):
     """Without `kernels` it runs their reference in torch operators, for state that no other step can read."""
 
     largest_divisor = math.inf
+    reads_addresses = True
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class KernelStepper(BatchStepper):
         # Only where no other step could take over does this one get an optimizer that has hooks.
         self._hooks = step_hooks(optimizer)
         self.runs_user_code = any(self._hooks)
-        self.can_divide = self.can_split = not self.runs_user_code
+        self.can_divide = self.can_split = self.only_reads_gradients = not self.runs_user_code
         self._ema_rate: float | None = None
         self._disjoint_addresses: dict[WeightStorage, int] = {}
 
@@ -74,10 +75,10 @@ class KernelStepper(BatchStepper):
         self.can_skip = self.can_divide and not self.table.new_state  # A skipped first step must leave no state.
         moved = False
         for rows in self.table.rows:
-            addresses = rows.addresses = addresses_of(rows.tensors)
+            addresses = rows.addresses = rows.addresses or addresses_of(rows.tensors)
             if not all(map(have_memory, rows.tensors.values(), addresses.values())):
                 return "the memory of a parameter or of its state was freed"
-            moved = moved or addresses["weight"] != list(map(self._disjoint_addresses.get, rows.storages))
+            moved = moved or addresses["weight"].tolist() != list(map(self._disjoint_addresses.get, rows.storages))
         if not moved:
             return None
         weights = {x: local(x.param) for x in self.storages if x.shape is not None and is_dense(local(x.param))}

@@ -1,5 +1,7 @@
 """An optimizer's tensors in columns, as a fused step takes them, and the guard that keeps wrong ones from it."""
 
+import sys
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 from .._base.guards import Guard, all_hold, make_guard
 from .._base.optimizers import State
 from .._base.tensors import is_dtensor, local
+from .._kernels.survey import survey
 from .._rules import Rule
 from .._weights.storage import WeightStorage, gradients
 
@@ -36,7 +39,7 @@ class BatchKey(NamedTuple):
     fields: tuple[str, ...]
     sharded: bool
     empty: bool
-    fit: object
+    fit: Any
     """What the stepper's `Fit` returned."""
 
 
@@ -48,7 +51,7 @@ class Rows:
     sizes: list[int]
     tensors: dict[str, list[Any]]
     first_step: bool = False
-    addresses: dict[str, list[int]] | None = None
+    addresses: dict[str, array] | None = None
     """Those of `tensors`, if this update has read them."""
 
     def select(self, mask: list[bool]) -> "Rows":
@@ -64,11 +67,14 @@ class Table:
     Each row has its own guard, so it costs nothing that only some parameters have a gradient.
     """
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, by_id: Mapping[int, WeightStorage], averages: Mapping) -> None:
-        self._optimizer, self._rule, self._averages = optimizer, rule, averages
+    def __init__(
+        self, optimizer: Optimizer, rule: Rule, by_id: Mapping, averages: Mapping, reads_addresses: bool = False
+    ) -> None:
+        self._optimizer, self._rule, self._averages, self._reads_addresses = optimizer, rule, averages, reads_addresses
         self._groups = [[by_id[id(param)] for param in group["params"]] for group in optimizer.param_groups]
         self._guard_of: dict[tuple[int, WeightStorage], tuple[BatchKey, Guard, int]] = {}
         self._sections: list[Rows] = []  # The rows that have a guard, without their gradients and state.
+        self._fingerprints: dict[WeightStorage, int] = {}  # Of each row, when its guard last held.
         self._unfit: list[tuple[int, WeightStorage]] = []
         self._unguarded = [storage for group in self._groups for storage in group]
         self.release()
@@ -86,7 +92,7 @@ class Table:
             return False
         found = [self._collect(section, self._optimizer.state) for section in self._sections]
         for rows in found:
-            if rows is None or (rows.guards and not all_hold(rows.guards, rows.tensors.values())):
+            if rows is None or (rows.storages and not self._still_fit(rows)):
                 return False
         self.rows = [rows for rows in found if rows and rows.storages]
         return True
@@ -94,6 +100,7 @@ class Table:
     def check_and_collect(self, fit: Fit, groups: Iterable[int]) -> WeightStorage | None:
         """Check each row of these groups that has a gradient, and collect `rows`. Returns the first that is unfit."""
         self.release()
+        self._fingerprints.clear()
         new_state, grads, guards = {}, {}, dict[object, Guard]()
         places = [(index, storage) for index in groups for storage in self._groups[index]]
         # One that is still unfit is found first, before the others' step counts have been moved to the device.
@@ -115,7 +122,7 @@ class Table:
             # Alike rows get one guard, since many small allocations between the gradients would fragment the heap.
             guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
             size, sharded = row["weight"].numel(), is_dtensor(storage.param)
-            key = BatchKey(index, tuple(keys.items()), len(state), tuple(row), sharded, not size, fits)
+            key = BatchKey(index, tuple((sys.intern(x), keys[x]) for x in keys), len(state), tuple(row), sharded, not size, fits)
             self._guard_of[index, storage] = key, guard, size
         self._sort_into_sections()
         self.new_state = new_state
@@ -127,6 +134,17 @@ class Table:
             old = rows.select([storage not in new_state for storage in rows.storages])
             self.rows += [each for each in (old, new) if each.storages]
         return None
+
+    def _still_fit(self, rows: Rows) -> bool:
+        """Ask the rows' guards, unless the survey that reads the addresses finds no change since they last held."""
+        if not self._reads_addresses or (found := survey(rows.tensors)) is None:
+            return all_hold(rows.guards, rows.tensors.values())
+        if found.fingerprints != list(map(self._fingerprints.get, rows.storages)):
+            if not all_hold(rows.guards, rows.tensors.values()):
+                return False
+            self._fingerprints.update(zip(rows.storages, found.fingerprints, strict=True))
+        rows.addresses = found.addresses
+        return True
 
     def _own_tensors(self, storage: WeightStorage) -> Row:
         """Those that stay the same objects for as long as the plan holds."""

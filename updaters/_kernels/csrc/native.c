@@ -6,13 +6,8 @@
 
 #include <stdlib.h>
 
+#include "export.h"
 #include "formats.h"
-
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT
-#endif
 
 enum { CHUNK = 131072, WORTH_THREADS = 32768, STREAMS = 4, LANES = 16 };
 

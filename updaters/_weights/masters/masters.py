@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 
 from ..._base.tensors import for_each, local, merged
 from ..._devices.traits import traits
-from ..._kernels.job import is_dense
+from ..._kernels.job import flat, is_dense, same_order
 from ..storage import WeightStorage
 from .containers import containers, replace
 from .forwarding import forward, stop_forwarding
 from .scratch import Scratch
 from .storage import MasterStorage
+
+_WORTH_A_VIEW = 2**13
 
 
 class Masters:
@@ -43,7 +45,7 @@ class Masters:
 
     @cached_property
     def scratch(self) -> Scratch:
-        return Scratch(self.storages)
+        return Scratch(self.storages, self._runs_ahead)
 
     def follow(self, storages: Iterable[WeightStorage]) -> None:
         """Keep the masters among these."""
@@ -77,7 +79,7 @@ class Masters:
         self.up_to_date.update(storages)
         if not self._runs_ahead and not traits(masters[0].device).has_launches:
             for half, master in zip(halves, masters, strict=True):
-                if not is_dense(master) or not torch.equal(master.to(half.dtype), half):
+                if not _rounds_to(master, half):
                     master.copy_(merged(half, master))
         elif len(masters) == 1:
             masters[0].copy_(merged(halves[0], masters[0]))
@@ -174,3 +176,13 @@ class Masters:
         if storages:
             pairs = [(x.param, x.stepped) if to_masters else (x.stepped, x.param) for x in storages]
             replace(containers(self.optimizers), {id(old): new for old, new in pairs})
+
+
+def _rounds_to(master: Tensor, half: Tensor) -> bool:
+    """The host waits. `torch.equal` takes one element at a time, so it gets four weights as one where it can."""
+    if not is_dense(master):
+        return False
+    rounded = master.to(half.dtype)
+    if half.numel() >= _WORTH_A_VIEW and half.numel() % 4 == half.storage_offset() % 4 == 0 and same_order(half, master):
+        rounded, half = flat(rounded).view(torch.int64), flat(half).view(torch.int64)
+    return torch.equal(rounded, half)

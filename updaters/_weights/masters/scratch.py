@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._base.tensors import local
+from ..._devices.traits import traits
 from ..storage import WeightStorage
 
 # In elements. A CPU's bucket stays in its caches, and a GPU's takes longer to step than the host takes to launch it.
-_CPU_BUCKET, _GPU_BUCKET = 2**21, 2**25
+_CPU_BUCKET, _GPU_BUCKET = 2**19, 2**25
 _ALIGNMENT = 64
 
 
@@ -20,12 +21,13 @@ class Scratch:
     So there is one allocation for many tensors, and no memory is held while the activations are at their peak.
     """
 
-    def __init__(self, storages: Sequence[WeightStorage]) -> None:
+    def __init__(self, storages: Sequence[WeightStorage], runs_ahead: bool) -> None:
         self._places: dict[WeightStorage, tuple[int, int]] = {}  # A bucket, and an offset in it.
         self._lengths = [0]
         for storage in storages:
             master = local(storage.stepped)
-            if self._lengths[-1] + master.numel() > (_CPU_BUCKET if master.is_cpu else _GPU_BUCKET):
+            limit = _GPU_BUCKET if runs_ahead or traits(master.device).has_launches else _CPU_BUCKET
+            if self._lengths[-1] + master.numel() > limit:
                 self._lengths.append(0)
             self._places[storage] = len(self._lengths) - 1, self._lengths[-1]
             self._lengths[-1] += master.numel() + -master.numel() % _ALIGNMENT
@@ -45,11 +47,13 @@ class Scratch:
         bucket, views = self._buckets[key]
         bucket.untyped_storage().resize_(bucket.nbytes)
         try:
-            if not all(map(views.__contains__, storages)):
+            try:
+                copies = list(map(views.__getitem__, storages))
+            except KeyError:
                 for storage in storages:
                     master = local(storage.stepped)
                     views[storage] = bucket.as_strided(master.shape, master.stride(), self._places[storage][1])
-            copies = list(map(views.__getitem__, storages))
+                copies = list(map(views.__getitem__, storages))
             torch._foreach_copy_(copies, tensors)
             yield bucket, copies
         finally:
