@@ -34,8 +34,6 @@ class _Kind(NamedTuple):
     is_here: bool
     dtype: torch.dtype
     grad_dtype: torch.dtype
-    widens: bool
-    """Whether the step gets float32 copies of the gradients."""
     bucket: int | None
 
 
@@ -64,11 +62,10 @@ class FusedStepper(BatchStepper):
         if self.table.new_state and not self.rule.fuses_all_tensors:
             return "some parameters have no state yet"
         kinds = [rows.key.fit for rows in self.table.rows]
-        here = all([kind.is_here for kind in kinds])
+        here = all(kind.is_here for kind in kinds)
         # `grad_scale` is a float32, which is too coarse for float64.
         self.can_divide = here and torch.float64 not in [kind.dtype for kind in kinds]
         self.can_skip = here and not self.table.new_state  # A skipped first step must leave no state behind.
-        self.only_reads_gradients = all([kind.widens for kind in kinds])  # torch's step writes the unscaled ones back.
         return None
 
     def _fit(self, storage: WeightStorage, group: State, row: Row) -> object:
@@ -82,7 +79,7 @@ class FusedStepper(BatchStepper):
                 return None
         bucket = self._masters.scratch.bucket_of(storage) if "master" in row else None
         device = stepped.device
-        return _Kind(device, device.type == self._device.type, row["weight"].dtype, grad.dtype, widens, bucket)
+        return _Kind(device, device.type == self._device.type, row["weight"].dtype, grad.dtype, bucket)
 
     def _launch(self, batches: list[Rows], divisor: Scalar, skip: Tensor | None) -> None:
         scalars_on: dict[torch.device, State] = {}

@@ -43,7 +43,7 @@ class KernelStepper(BatchStepper):
         # Only where no other step could take over does this one get an optimizer that has hooks.
         self._hooks = step_hooks(optimizer)
         self.runs_user_code = any(self._hooks)
-        self.can_divide = self.can_split = self.only_reads_gradients = not self.runs_user_code
+        self.can_divide = self.can_split = not self.runs_user_code
         self._ema_rate: float | None = None
         self._disjoint_addresses: dict[WeightStorage, int] = {}
 

@@ -1,11 +1,9 @@
 """The plans of all of an updater's optimizers."""
 
-from array import array
 from itertools import zip_longest
 
-from .._base.tensors import overlapping
+from .._base.tensors import HALF, overlapping
 from .._gradients.scaled import Group, Groups
-from .._gradients.sums import separate_gradients
 from .._weights.parameters import Parameters
 from .plan import Plan, StepOptions
 from .stepper import Stepper
@@ -16,7 +14,6 @@ class Planner:
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.plans, self._version = parameters, list[Plan](), -1
-        self._may_overlap = False  # Whether this update's gradients were given out with no look at shared memory.
 
     def __reduce__(self) -> tuple[type, tuple[Parameters]]:
         return type(self), (self.parameters,)
@@ -26,9 +23,6 @@ class Planner:
         parameters = self.parameters
         if not self.plans or not all(plan.still_holds(options) for plan in self.plans):
             parameters.refresh()
-            if self._may_overlap:  # A new stepper may write to them.
-                self.release()
-                separate_gradients(parameters.storages)
             self.plans = [
                 plan if plan and plan.still_holds(options) else Plan(optimizer, parameters, options)
                 for optimizer, plan in zip_longest(parameters.optimizers, self.plans)
@@ -60,27 +54,27 @@ class Planner:
         if not self.plans or self._version != self.parameters.version:
             return None
         groups: Groups = {}
+        written = False  # Half gradients that have a float32 sum are copied before anything writes to them.
         for plan in self.plans:
             if (batches := plan.last.checked_rows()) is None or any(x.key.sharded or x.key.empty for x in batches):
                 self.release()
                 return None
             for rows in batches:
-                grads = rows.tensors["grad"]
-                group = groups.setdefault((grads[0].device, grads[0].dtype, 1), Group([], [], [], array("q")))
+                grads, first = rows.tensors["grad"], rows.storages[0]
+                written = written or grads[0].dtype not in HALF or first.grad_owner is first.param
+                group = groups.setdefault((grads[0].device, grads[0].dtype, 1), Group([], [], [], []))
                 group.storages.extend(rows.storages)
                 group.tensors.extend(grads)
                 if rows.addresses:
                     group.sizes.extend(rows.sizes)
                     group.addresses.extend(rows.addresses["grad"])
-        self._may_overlap = all([plan.last.only_reads_gradients for plan in self.plans])
-        if not self._may_overlap and any(overlapping(group.tensors) for group in groups.values()):
+        if written and any(overlapping(group.tensors) for group in groups.values()):
             self.release()
             return None
         return groups
 
     def release(self) -> None:
         """Let go of an update's gradients and state."""
-        self._may_overlap = False
         for plan in self.plans:
             plan.release()
 

@@ -27,8 +27,6 @@ class Stepper:
     """Whether it folds the unscale, the mean and the clip into the step."""
     is_required = False
     """Whether no other step can read the state. Its gradients then stay half, even where others' are exposed."""
-    only_reads_gradients = False
-    """Whether nothing will write to its `checked_rows`' gradients, so that it does no harm if some share memory."""
     largest_divisor = FLOAT32_MAX
 
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:

@@ -250,8 +250,8 @@ class Parameters:
 
     def drop_gradients(self) -> None:
         self.masters.up_to_date.clear()
-        listed = optimizer_params(self.optimizers)  # A group may have been added since the last `refresh`.
-        for owner in self.grad_owners if same_objects(listed, self._listed) else [*self.grad_owners, *listed]:
+        grown = self._counts != self._count_params()  # A hook may have added a group since the last `refresh`.
+        for owner in [*self.grad_owners, *optimizer_params(self.optimizers)] if grown else self.grad_owners:
             owner.grad = None
         for optimizer in self.optimizers:
             # torch's own does no more than the loop above, at more cost. Another may clear more.

@@ -84,6 +84,8 @@ class Masters:
             for half, master in zip(halves, masters, strict=True):
                 if not _rounds_to(master, half):
                     master.copy_(merged(half, master))
+        elif len(masters) == 1 and is_dense(masters[0]):
+            merged(halves[0], masters[0], out=masters[0])
         elif len(masters) == 1:
             masters[0].copy_(merged(halves[0], masters[0]))
         else:
