@@ -118,3 +118,28 @@ def assert_trains_as_torch(kernels, settings, amsgrad=False):
     torch.testing.assert_close(job.weight, weight.float())
     for name, state in optimizer.state[weight].items():
         torch.testing.assert_close(getattr(job, name.replace("momentum_buffer", "exp_avg")), state.float())
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def freed(tensor):
+    view = tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
+    view.untyped_storage().resize_(0)
+    return view
+
+
+FAULTS = {
+    "mistyped": lambda tensor: tensor.double(),
+    "short": lambda tensor: tensor.reshape(-1)[1:],
+    "strided": lambda tensor: torch.stack([tensor, tensor], -1)[..., 0],
+    "expanded": lambda tensor: tensor.new_zeros(()).expand(tensor.shape),
+    "transposed": lambda tensor: tensor.mT.contiguous().mT,
+    "sparse": lambda tensor: tensor.to_sparse(),
+    "negated lazily": torch._neg_view,
+    "elsewhere": lambda tensor: tensor.to("meta"),
+    "subclass": lambda tensor: tensor.as_subclass(Subclass),
+    "freed": freed,
+    "zero without memory": lambda tensor: torch._efficientzerotensor(tensor.shape, dtype=tensor.dtype),
+}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from jobs import (
     CPU,
+    FAULTS,
     SETTINGS,
     STORAGES,
     assert_counts_beyond_2_to_the_24,
@@ -241,31 +242,6 @@ def test_another_device_is_refused():
         norms_by(native, [job.grad])
     with pytest.raises(ValueError, match="meta"):
         step(native, [job], 1.0, None, 0.0)
-
-
-class Subclass(torch.Tensor):
-    pass
-
-
-def freed(tensor):
-    view = tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape)
-    view.untyped_storage().resize_(0)
-    return view
-
-
-FAULTS = {
-    "mistyped": lambda tensor: tensor.double(),
-    "short": lambda tensor: tensor.reshape(-1)[1:],
-    "strided": lambda tensor: torch.stack([tensor, tensor], -1)[..., 0],
-    "expanded": lambda tensor: tensor.new_zeros(()).expand(tensor.shape),
-    "transposed": lambda tensor: tensor.mT.contiguous().mT,
-    "sparse": lambda tensor: tensor.to_sparse(),
-    "negated lazily": torch._neg_view,
-    "elsewhere": lambda tensor: tensor.to("meta"),
-    "subclass": lambda tensor: tensor.as_subclass(Subclass),
-    "freed": freed,
-    "zero without memory": lambda tensor: torch._efficientzerotensor(tensor.shape, dtype=tensor.dtype),
-}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ from helpers import (
     stepped,
     values,
 )
-from updaters import Updater, UpdaterWithScaler, create_updater
+from updaters import Updater, UpdaterCuda, UpdaterWithScaler, create_updater
+from updaters._weights.masters import scratch
 
 
 def bf16(*numbers):
@@ -125,6 +127,40 @@ def test_writes_to_the_model_are_merged_by_value(kind, write):
         updater.model.load_state_dict({"w.0": torch.tensor([1.0, 2.0])})
     push(updater, [1.0, 1.0])
     assert masters(updater) == [pytest.approx([0.998, 1.999])]
+
+
+@pytest.mark.parametrize("cls", [Updater, UpdaterCuda])
+def test_one_element_written_through_data_is_found_in_tensors_of_any_size_and_layout(cls, monkeypatch):
+    monkeypatch.setattr(scratch, "_GPU_BUCKET", 2**16)  # So some share a bucket, and some have one to themselves.
+    shapes = [(3,), (128, 128), (9001,), (96, 100), (10_000,), (5,), (2**14,), (2**13,)]
+    model = bf16(*map(torch.ones, shapes))
+    model.w[3].data, model.w[4].data = model.w[3].data.t(), torch.ones(10_001).bfloat16()[1:]
+    updater = Kind(cls, "cpu").build(model, plain_sgd(2**-10), fuse="torch")
+    expected = [weight.detach().float() for weight in model.w]
+    for step in range(4):
+        for weight, precise in zip(model.w, expected, strict=True):
+            place = torch.unravel_index(torch.randint(weight.numel(), ()), weight.shape)
+            weight.data[place] = precise[place] = step + 2.0
+            precise -= 2**-10
+        push(updater, *[1.0] * len(shapes))
+    assert updater.step_names == ("torch",)
+    assert all(map(torch.equal, stepped(updater), expected))
+
+
+@pytest.mark.parametrize("fields", [{"fuse": "torch"}, {}, {"state_bits": 8}, {"master_weights": False}], ids=str)
+@pytest.mark.parametrize("cls", [Updater, UpdaterCuda])
+def test_half_gradients_that_share_memory_are_clipped_once(cls, fields):
+    def train(shared):
+        make = partial(torch.optim.Adam, lr=1.0, eps=1.0, fused=True if "master_weights" in fields else None)
+        updater = Kind(cls, "cpu").build(bf16([0.0], [0.0]), make, clip_value=1.0, **fields)
+        first, second = updater.model.w
+        for _ in range(4):
+            first.grad = torch.full_like(first, 4.0)
+            second.grad = first.grad if shared else first.grad.clone()
+            updater.apply_gradients()
+        return updater.model
+
+    assert_same_weights(train(shared=True), train(shared=False), atol=0)
 
 
 def test_sync_weights_carries_an_edit_to_the_model(kind):

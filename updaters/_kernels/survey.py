@@ -38,7 +38,7 @@ def survey(tensors: dict[str, list[Tensor]]) -> Survey | None:
     found = array("q", bytes(8 * rows * (columns + 1)))
     try:
         walk(list(tensors.values()), columns, rows, list(tensors).index("grad"), found.buffer_info()[0])
-    except RuntimeError:
+    except Exception:  # DLPack does not say which kind torch raises.
         return None
     # DLPack does not tell of a sign that is yet to be applied. Any other tensor with one would be at a new address.
     if any(map(Tensor.is_neg, tensors["grad"])):
@@ -51,9 +51,10 @@ def survey(tensors: dict[str, list[Tensor]]) -> Survey | None:
 def _walk() -> Callable[..., None] | None:
     open_capsule = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
     try:
-        api = _ExchangeApi.from_address(open_capsule(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
+        capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+        api = _ExchangeApi.from_address(open_capsule(capsule, b"dlpack_exchange_api"))
         walk = ctypes.PyDLL(str(PATH)).updaters_survey
-    except (AttributeError, OSError, ValueError):
+    except (AttributeError, OSError, ValueError):  # The library is old or missing, or torch has no such capsule.
         return None
     if api.major != 1 or not api.describe:
         return None

@@ -5,13 +5,13 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.guards import Guard, all_hold, make_guard
+from .._base.guards import Guard, all_hold, holds, make_guard
 from .._base.optimizers import State
 from .._base.tensors import is_dtensor, local
 from .._kernels.survey import survey
@@ -63,7 +63,7 @@ class Rows:
 class Table:
     """Remembers how each parameter's tensors were laid out when they were found to fit.
 
-    It keeps no gradient, no state and no address between updates. So none can be stale, and none is kept in memory.
+    It keeps no gradient, no state and no address for a later update. So none can be stale, or is kept in memory.
     Each row has its own guard, so it costs nothing that only some parameters have a gradient.
     """
 
@@ -74,6 +74,7 @@ class Table:
         self._groups = [[by_id[id(param)] for param in group["params"]] for group in optimizer.param_groups]
         self._guard_of: dict[tuple[int, WeightStorage], tuple[BatchKey, Guard, int]] = {}
         self._sections: list[Rows] = []  # The rows that have a guard, without their gradients and state.
+        self._section_guards: dict[Rows, Guard] = {}
         self._fingerprints: dict[WeightStorage, int] = {}  # Of each row, when its guard last held.
         self._unfit: list[tuple[int, WeightStorage]] = []
         self._unguarded = [storage for group in self._groups for storage in group]
@@ -88,19 +89,21 @@ class Table:
 
     def collect_if_unchanged(self) -> bool:
         """Collect this update's `rows`, and say whether all are laid out like rows that were checked."""
-        if any(grad is not None for grad in gradients(self._unguarded)):
+        if self._unguarded and any(grad is not None for grad in gradients(self._unguarded)):
             return False
-        found = [self._collect(section, self._optimizer.state) for section in self._sections]
-        for rows in found:
-            if rows is None or (rows.storages and not self._still_fit(rows)):
+        found = []
+        for section in self._sections:
+            rows = self._collect(section, self._optimizer.state)
+            if rows is None or (rows.storages and not self._still_fit(rows, section)):
                 return False
-        self.rows = [rows for rows in found if rows and rows.storages]
+            if rows.storages:
+                found.append(rows)
+        self.rows = found
         return True
 
     def check_and_collect(self, fit: Fit, groups: Iterable[int]) -> WeightStorage | None:
         """Check each row of these groups that has a gradient, and collect `rows`. Returns the first that is unfit."""
         self.release()
-        self._fingerprints.clear()
         new_state, grads, guards = {}, {}, dict[object, Guard]()
         places = [(index, storage) for index in groups for storage in self._groups[index]]
         # One that is still unfit is found first, before the others' step counts have been moved to the device.
@@ -122,7 +125,9 @@ class Table:
             # Alike rows get one guard, since many small allocations between the gradients would fragment the heap.
             guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
             size, sharded = row["weight"].numel(), is_dtensor(storage.param)
-            key = BatchKey(index, tuple((sys.intern(x), keys[x]) for x in keys), len(state), tuple(row), sharded, not size, fits)
+            key = BatchKey(
+                index, tuple((sys.intern(x), keys[x]) for x in keys), len(state), tuple(row), sharded, not size, fits
+            )
             self._guard_of[index, storage] = key, guard, size
         self._sort_into_sections()
         self.new_state = new_state
@@ -135,16 +140,27 @@ class Table:
             self.rows += [each for each in (old, new) if each.storages]
         return None
 
-    def _still_fit(self, rows: Rows) -> bool:
+    def _still_fit(self, rows: Rows, section: Rows) -> bool:
         """Ask the rows' guards, unless the survey that reads the addresses finds no change since they last held."""
         if not self._reads_addresses or (found := survey(rows.tensors)) is None:
-            return all_hold(rows.guards, rows.tensors.values())
+            return self._guards_hold(rows, section)
         if found.fingerprints != list(map(self._fingerprints.get, rows.storages)):
             if not all_hold(rows.guards, rows.tensors.values()):
                 return False
             self._fingerprints.update(zip(rows.storages, found.fingerprints, strict=True))
         rows.addresses = found.addresses
         return True
+
+    def _guards_hold(self, rows: Rows, section: Rows) -> bool:
+        """Where all of a section has gradients, one guard over all its tensors is quicker than one for each row."""
+        if len(rows.storages) < len(section.storages):
+            return all_hold(rows.guards, rows.tensors.values())
+        tensors = tuple(chain.from_iterable(rows.tensors.values()))
+        if section in self._section_guards:
+            return holds(self._section_guards[section], tensors)
+        if all_hold(rows.guards, rows.tensors.values()):
+            self._section_guards[section] = make_guard(tensors)
+        return section in self._section_guards
 
     def _own_tensors(self, storage: WeightStorage) -> Row:
         """Those that stay the same objects for as long as the plan holds."""
@@ -153,6 +169,7 @@ class Table:
 
     def _sort_into_sections(self) -> None:
         sections, self._unguarded, self._sections = defaultdict(list), [], []
+        self._section_guards, self._fingerprints = {}, {}
         for index, group in enumerate(self._groups):
             for storage in group:
                 if (entry := self._guard_of.get((index, storage))) is None:
