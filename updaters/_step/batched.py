@@ -20,6 +20,7 @@ _UNFIT = "has a gradient or state that is sparse, or of another shape, dtype, de
 
 class BatchStepper(Stepper, ABC):
     reads_addresses = False
+    """Whether it is given the tensors' addresses, which the table then reads along with their layouts."""
 
     def __init__(
         self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[WeightStorage, Tensor]

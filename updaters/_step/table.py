@@ -125,9 +125,8 @@ class Table:
             # Alike rows get one guard, since many small allocations between the gradients would fragment the heap.
             guard = guards[layout] = guards.get(layout) or make_guard(list(row.values()))
             size, sharded = row["weight"].numel(), is_dtensor(storage.param)
-            key = BatchKey(
-                index, tuple((sys.intern(x), keys[x]) for x in keys), len(state), tuple(row), sharded, not size, fits
-            )
+            state_keys = tuple((sys.intern(name), field) for name, field in keys.items())  # Each update looks them up.
+            key = BatchKey(index, state_keys, len(state), tuple(row), sharded, not size, fits)
             self._guard_of[index, storage] = key, guard, size
         self._sort_into_sections()
         self.new_state = new_state

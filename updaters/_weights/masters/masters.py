@@ -188,10 +188,7 @@ def _rounds_to(master: Tensor, half: Tensor) -> bool:
     if not is_dense(master):
         return False
     rounded = master.to(half.dtype)
-    if (
-        half.numel() >= _WORTH_A_VIEW
-        and half.numel() % 4 == half.storage_offset() % 4 == 0
-        and same_order(half, master)
-    ):
+    in_fours = half.numel() % 4 == half.storage_offset() % 4 == 0
+    if in_fours and half.numel() >= _WORTH_A_VIEW and same_order(half, master):
         rounded, half = flat(rounded).view(torch.int64), flat(half).view(torch.int64)
     return torch.equal(rounded, half)
