@@ -17,8 +17,6 @@ from .eager import Call, Device
 
 T = TypeVar("T")
 
-_NOT_BY_DEFAULT = KernelLookup(None, "torch's fused step is the default until ours has been timed on a GPU")
-
 
 class CudaDevice(Device):
     """Whether to skip is decided inside the step's kernel.
@@ -30,7 +28,9 @@ class CudaDevice(Device):
     runs_ahead = True
 
     def kernels(self, required: bool) -> KernelLookup:
-        return triton_kernels(self._device) if required else _NOT_BY_DEFAULT
+        if required:
+            return triton_kernels(self._device)
+        return KernelLookup(None, "torch's fused step is the default until ours has been timed on a GPU")
 
     def begin_call(self, post_step: PostStep) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -38,15 +38,11 @@ class CudaDevice(Device):
                 "An updater cannot be captured in a CUDA graph, since its host decides what follows each update. "
                 "Capture the model alone, with torch.cuda.make_graphed_callables."
             )
-        if post_step.deferred:
-            post_step.settle()
-            post_step.deferred.run()
-
-    def catch_up(self, post_step: PostStep) -> None:
         post_step.settle()
+        post_step.deferred.run()
 
     def fetch(self, outcome: Outcome, scaler: LossScaler | None) -> Later[Outcome]:
-        fetched = FetchedOutcome(outcome, _SentToPinnedMemory)
+        fetched = FetchedOutcome(outcome, _SentToHost)
         if scaler is not None:
             scaler.follow_later(fetched)
         return fetched
@@ -59,7 +55,7 @@ class CudaDevice(Device):
         return stats.as_of_now(fn), _SentToHost(args)
 
 
-class _SentToPinnedMemory(Later[T]):
+class _SentToHost(Later[T]):
     """Starts copies to the host. `get` waits for these copies, and for no later work."""
 
     def __init__(self, value: T) -> None:
@@ -80,18 +76,12 @@ class _SentToPinnedMemory(Later[T]):
     def get(self) -> T:
         while self._events:
             self._events.pop().synchronize()
-        return self._value
+        return map_tensors(_unpinned, self._value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_value": self.get(), "_events": []}
 
 
-class _SentToHost(_SentToPinnedMemory[T]):
-    """For a caller who may keep the tensors for good. Pinned memory is too scarce for that."""
-
-    def get(self) -> T:
-        return map_tensors(_unpinned, super().get())
-
-
 def _unpinned(tensor: Tensor) -> Tensor:
+    """Pinned memory is scarce, and the caller may keep the tensor for good."""
     return tensor if is_dtensor(tensor) else tensor.clone()

@@ -57,9 +57,6 @@ class Device:
     def begin_call(self, post_step: PostStep) -> None:
         post_step.deferred.run()
 
-    def catch_up(self, post_step: PostStep) -> None:
-        """Runs after `begin_call`, once signals are held."""
-
     def sample_weight(self, weight: Scalar) -> Scalar:
         return weight
 

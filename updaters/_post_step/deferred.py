@@ -35,9 +35,6 @@ class DeferredCalls:
         """How many functions there have been."""
         self.running = False
 
-    def __bool__(self) -> bool:
-        return bool(self._queue)
-
     def add(self, fn: Callable[..., object], arguments: Later[tuple[object, ...]]) -> None:
         self._queue.append((fn, arguments))
         self.added += 1

@@ -120,7 +120,6 @@ class Run:
         self.device.begin_call(self.post_step)
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
-            self.device.catch_up(self.post_step)
             result = work()
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self.monitor.stuck is not None and not self.accumulator.window.count
