@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import updaters
-from updaters._weights.masters import masters
+from updaters._weights.masters import masters, scratch
 
 from .contenders import CLIP, adamw, import_baseline
 from .fresh import in_fresh_process
@@ -113,6 +113,7 @@ def without_bulk_work() -> Iterator[None]:
     real_merged, half, master = masters.merged, torch.ones(1, dtype=torch.bfloat16), torch.ones(1)
     with ExitStack() as patches:
         patches.enter_context(patch.object(masters, "merged", merged))
+        patches.enter_context(patch.object(scratch, "_CPU_BUCKET", scratch._GPU_BUCKET))  # As many calls as on a GPU.
         for name in (*_BULK_OPERATORS, "_amp_foreach_non_finite_check_and_unscale_"):
             patches.enter_context(patch.object(torch, name, nothing))
         patches.enter_context(patch.object(torch, "_foreach_norm", lambda tensors, *_, **__: norms[: len(tensors)]))

@@ -131,7 +131,7 @@ def test_writes_to_the_model_are_merged_by_value(kind, write):
 
 @pytest.mark.parametrize("cls", [Updater, UpdaterCuda])
 def test_one_element_written_through_data_is_found_in_tensors_of_any_size_and_layout(cls, monkeypatch):
-    monkeypatch.setattr(scratch, "_GPU_BUCKET", 2**16)  # So some share a bucket, and some have one to themselves.
+    monkeypatch.setattr(scratch, "_CPU_BUCKET", 2**16)  # So some share a bucket, and some have one to themselves.
     shapes = [(3,), (128, 128), (9001,), (96, 100), (10_000,), (5,), (2**14,), (2**13,)]
     model = bf16(*map(torch.ones, shapes))
     model.w[3].data, model.w[4].data = model.w[3].data.t(), torch.ones(10_001).bfloat16()[1:]

@@ -45,7 +45,7 @@ class Masters:
 
     @cached_property
     def scratch(self) -> Scratch:
-        return Scratch(self.storages, self._runs_ahead)
+        return Scratch(self.storages)
 
     def all(self) -> list[MasterStorage]:
         return [*self.storages, *self.remote]

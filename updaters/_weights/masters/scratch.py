@@ -23,13 +23,13 @@ class Scratch:
     A large master has a bucket to itself, since it is worth launches of its own that need no copy of it.
     """
 
-    def __init__(self, storages: Sequence[WeightStorage], runs_ahead: bool) -> None:
+    def __init__(self, storages: Sequence[WeightStorage]) -> None:
         self._places: dict[WeightStorage, tuple[int, int]] = {}  # A bucket, and an offset in it.
         self._lengths, shared = [0], 0
         for storage in storages:
             master = local(storage.stepped)
             size = master.numel() + -master.numel() % _ALIGNMENT
-            limit = _GPU_BUCKET if runs_ahead or traits(master.device).has_launches else _CPU_BUCKET
+            limit = _GPU_BUCKET if traits(master.device).has_launches else _CPU_BUCKET
             index, is_large = shared, size >= limit // 4
             if is_large or self._lengths[shared] + size > limit:
                 index = len(self._lengths)
