@@ -61,7 +61,7 @@ def norms(tensors: Sequence[Tensor], columns: Columns) -> Tensor:
     kernels, (sizes, addresses) = _kernels(), columns
     starts = _first_programs(tuple(sizes), kernels.NORM_CHUNK, kernels.MAX_NORM_PROGRAMS)
     rows, programs, device = len(sizes), starts[-1], tensors[0].device
-    with torch.cuda._DeviceGuard(tensors[0].get_device()):
+    with torch.cuda.device_of(tensors[0]):
         table = _upload(starts + words(sizes) + words(addresses), device, spare_words=programs)
         result = torch.empty(rows + 1, dtype=torch.float64, device=device)
         kernels.sum_squares[(programs,)](
@@ -94,7 +94,7 @@ def step(batches: Sequence[Batch], divisor: float | Tensor, skip: Tensor | None,
         row_count += len(sizes)
 
     weight = batches[0].tensors["weight"][0]
-    with torch.cuda._DeviceGuard(weight.get_device()):
+    with torch.cuda.device_of(weight):
         table = _upload(reduce(iadd, parts), weight.device)
         # With more warps than one, they could race for a step count.
         kernels.prepare_step[(row_count,)](table, num_warps=1, **_OPTIONS)
