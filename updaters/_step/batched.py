@@ -60,10 +60,11 @@ class BatchStepper(Stepper, ABC):
             # The kernels write without telling autograd, which could then not catch a stale graph.
             params = [storage.param for storage in rows.storages] if rows.key.sharded else rows.tensors["weight"]
             torch.autograd.graph.increment_version(params)
-            if rows.first_step:
-                self.optimizer.state.update({storage.param: new_state[storage] for storage in rows.storages})
             if "master" in rows.tensors:
                 self._parameters.masters.up_to_date.update(rows.storages)
+        if new_state:
+            done = {storage for rows in batches for storage in rows.storages}
+            self.optimizer.state.update({x.param: state for x, state in new_state.items() if x in done})
 
     @abstractmethod
     def why_unfit(self, storage: WeightStorage) -> str | None:

@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._base.guards import Guard, all_hold, holds, make_guard
+from .._base.guards import Guard, all_hold, holds, make_guard, same_objects
 from .._base.optimizers import State
 from .._base.tensors import is_dtensor, local
 from .._kernels.survey import survey
 from .._rules import Rule
-from .._weights.storage import WeightStorage, gradients
+from .._weights.storage import HasGrad, WeightStorage, gradients
 
 Row = dict[str, Any]
 """One parameter's tensors, by the names of the fields of `Job`. Of a DTensor it has this rank's part."""
@@ -60,6 +60,20 @@ class Rows:
         return Rows(self.key, list(storages), list(guards), list(sizes), tensors, self.first_step)
 
 
+@dataclass(slots=True, eq=False)
+class _Section:
+    """Rows with one key that have guards, and what makes them quick to collect."""
+
+    rows: Rows
+    """Without their gradients and state."""
+    sums: list[HasGrad] | None
+    """Where the gradients of half weights add up."""
+    places: Sequence[int] = ()
+    """Of each row's entry among the optimizer's state, or -1."""
+    guard: Guard | None = None
+    """Over the tensors of all rows."""
+
+
 class Table:
     """Remembers how each parameter's tensors were laid out when they were found to fit.
 
@@ -73,8 +87,8 @@ class Table:
         self._optimizer, self._rule, self._averages, self._reads_addresses = optimizer, rule, averages, reads_addresses
         self._groups = [[by_id[id(param)] for param in group["params"]] for group in optimizer.param_groups]
         self._guard_of: dict[tuple[int, WeightStorage], tuple[BatchKey, Guard, int]] = {}
-        self._sections: list[Rows] = []  # The rows that have a guard, without their gradients and state.
-        self._section_guards: dict[Rows, Guard] = {}
+        self._sections: list[_Section] = []
+        self._placed: list[Tensor] | None = None  # The keys of the state that the sections' places refer to.
         self._fingerprints: dict[WeightStorage, int] = {}  # Of each row, when its guard last held.
         self._unfit: list[tuple[int, WeightStorage]] = []
         self._unguarded = [storage for group in self._groups for storage in group]
@@ -91,9 +105,9 @@ class Table:
         """Collect this update's `rows`, and say whether all are laid out like rows that were checked."""
         if self._unguarded and any(grad is not None for grad in gradients(self._unguarded)):
             return False
-        found = []
+        found, entries = [], self._entries(self._optimizer.state)
         for section in self._sections:
-            rows = self._collect(section, self._optimizer.state)
+            rows = self._collect(section, entries)
             if rows is None or (rows.storages and not self._still_fit(rows, section)):
                 return False
             if rows.storages:
@@ -131,7 +145,8 @@ class Table:
         self._sort_into_sections()
         self.new_state = new_state
         states = {**self._optimizer.state, **{storage.param: state for storage, state in new_state.items()}}
-        for rows in filter(None, (self._collect(section, states) for section in self._sections)):
+        entries = self._entries(states)
+        for rows in filter(None, (self._collect(section, entries) for section in self._sections)):
             rows.tensors["grad"] = [grads[storage] for storage in rows.storages]
             new = rows.select([storage in new_state for storage in rows.storages])
             new.first_step = True
@@ -139,7 +154,7 @@ class Table:
             self.rows += [each for each in (old, new) if each.storages]
         return None
 
-    def _still_fit(self, rows: Rows, section: Rows) -> bool:
+    def _still_fit(self, rows: Rows, section: _Section) -> bool:
         """Ask the rows' guards, unless the survey that reads the addresses finds no change since they last held."""
         if not self._reads_addresses or (found := survey(rows.tensors)) is None:
             return self._guards_hold(rows, section)
@@ -150,16 +165,23 @@ class Table:
         rows.addresses = found.addresses
         return True
 
-    def _guards_hold(self, rows: Rows, section: Rows) -> bool:
+    def _guards_hold(self, rows: Rows, section: _Section) -> bool:
         """Where all of a section has gradients, one guard over all its tensors is quicker than one for each row."""
-        if len(rows.storages) < len(section.storages):
+        if len(rows.storages) < len(section.rows.storages):
             return all_hold(rows.guards, rows.tensors.values())
         tensors = tuple(chain.from_iterable(rows.tensors.values()))
-        if section in self._section_guards:
-            return holds(self._section_guards[section], tensors)
-        if all_hold(rows.guards, rows.tensors.values()):
-            self._section_guards[section] = make_guard(tensors)
-        return section in self._section_guards
+        if section.guard is None and all_hold(rows.guards, rows.tensors.values()):
+            section.guard = make_guard(tensors)
+        return holds(section.guard, tensors)
+
+    def _entries(self, states: Mapping[Tensor, State]) -> list[State]:
+        """In the order of the sections' `places`. To look each one up would call Python for its tensor's hash."""
+        params = list(states)
+        if self._placed is None or not same_objects(params, self._placed):
+            self._placed, places = params, {id(param): at for at, param in enumerate(params)}
+            for section in self._sections:
+                section.places = [places.get(id(param), -1) for param in section.rows.tensors["weight"]]
+        return [*states.values(), _NO_STATE]
 
     def _own_tensors(self, storage: WeightStorage) -> Row:
         """Those that stay the same objects for as long as the plan holds."""
@@ -168,7 +190,7 @@ class Table:
 
     def _sort_into_sections(self) -> None:
         sections, self._unguarded, self._sections = defaultdict(list), [], []
-        self._section_guards, self._fingerprints = {}, {}
+        self._placed, self._fingerprints = None, {}
         for index, group in enumerate(self._groups):
             for storage in group:
                 if (entry := self._guard_of.get((index, storage))) is None:
@@ -179,19 +201,23 @@ class Table:
             storages, guards, sizes = map(list, zip(*entries, strict=True))
             own = list(map(self._own_tensors, storages))
             tensors = {name: [each[name] for each in own] for name in own[0] if name in key.fields}
-            self._sections.append(Rows(key, storages, guards, sizes, tensors))
+            sums = None if storages[0].grad_owner is storages[0].param else [x.grad_owner for x in storages]
+            self._sections.append(_Section(Rows(key, storages, guards, sizes, tensors), sums))
 
-    def _collect(self, section: Rows, states: Mapping[Tensor, State]) -> Rows | None:
+    def _collect(self, section: _Section, all_entries: list[State]) -> Rows | None:
         """The rows that have a gradient, with that and their state. None if some state has gained or lost a key."""
-        key, first = section.key, section.storages[0]
-        has_sums = first.grad_owner is not first.param
-        grads = gradients(section.storages) if has_sums else [param.grad for param in section.tensors["weight"]]
-        rows = Rows(key, section.storages, section.guards, section.sizes, {**section.tensors, "grad": grads})
+        kept, key, params = section.rows, section.rows.key, section.rows.tensors["weight"]
+        if section.sums is None:
+            grads = [param.grad for param in params]
+        else:
+            pairs = zip(params, section.sums, strict=True)
+            grads = [param.grad if (total := owner.grad) is None else total for param, owner in pairs]
+        rows = Rows(key, kept.storages, kept.guards, kept.sizes, {**kept.tensors, "grad": grads})
         if not all(present := [grad is not None for grad in grads]):
             rows = rows.select(present)
         tensors = rows.tensors
         if key.state_keys and rows.storages:
-            entries = list(map(states.get, tensors["weight"], repeat(_NO_STATE)))
+            entries = [all_entries[at] for at in compress(section.places, present)]
             if set(map(len, entries)) != {key.state_length}:
                 return None
             for name, field in key.state_keys:
