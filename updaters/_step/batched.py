@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,6 +19,9 @@ _UNFIT = "has a gradient or state that is sparse, or of another shape, dtype, de
 
 
 class BatchStepper(Stepper, ABC):
+    reads_addresses = False
+    """Whether it is given the tensors' addresses, which the table then reads along with their layouts."""
+
     def __init__(
         self, optimizer: Optimizer, rule: Rule, parameters: Parameters, averages: Mapping[WeightStorage, Tensor]
     ) -> None:
@@ -27,7 +29,7 @@ class BatchStepper(Stepper, ABC):
         self.rule = rule
         self.groups: Iterable[int] = range(len(optimizer.param_groups))
         # A division widens half gradients. With a table for each form, neither is checked again in every update.
-        self._tables = [Table(optimizer, rule, parameters.by_id, averages) for _ in range(2)]
+        self._tables = [Table(optimizer, rule, parameters.by_id, averages, self.reads_addresses) for _ in range(2)]
         self.table, self._prepared = self._tables[0], False
 
     def checked_rows(self) -> list[Rows] | None:
@@ -54,14 +56,15 @@ class BatchStepper(Stepper, ABC):
             batches = [rows.select(mask) for rows in batches if any(mask := [x in wanted for x in rows.storages])]
         self._launch(batches, divisor, skip)
         self.moved = self.optimizer._opt_called = True  # type: ignore[attr-defined]  # torch's schedulers ask.
-        stepped = list(chain.from_iterable(rows.storages for rows in batches))
-        # The kernels write without telling autograd, which could then not catch a stale graph.
-        torch.autograd.graph.increment_version([storage.param for storage in stepped])
+        for rows in batches:
+            # The kernels write without telling autograd, which could then not catch a stale graph.
+            params = [storage.param for storage in rows.storages] if rows.key.sharded else rows.tensors["weight"]
+            torch.autograd.graph.increment_version(params)
+            if "master" in rows.tensors:
+                self._parameters.masters.up_to_date.update(rows.storages)
         if new_state:
-            done = set(stepped)
+            done = {storage for rows in batches for storage in rows.storages}
             self.optimizer.state.update({x.param: state for x, state in new_state.items() if x in done})
-        if self._parameters.masters:
-            self._parameters.masters.up_to_date.update(stepped)
 
     @abstractmethod
     def why_unfit(self, storage: WeightStorage) -> str | None:

@@ -2,7 +2,7 @@
 
 from itertools import zip_longest
 
-from .._base.tensors import overlapping
+from .._base.tensors import HALF, overlapping
 from .._gradients.scaled import Group, Groups
 from .._weights.parameters import Parameters
 from .plan import Plan, StepOptions
@@ -54,19 +54,21 @@ class Planner:
         if not self.plans or self._version != self.parameters.version:
             return None
         groups: Groups = {}
+        written = False  # Half gradients that have a float32 sum are copied before anything writes to them.
         for plan in self.plans:
             if (batches := plan.last.checked_rows()) is None or any(x.key.sharded or x.key.empty for x in batches):
                 self.release()
                 return None
             for rows in batches:
-                grads = rows.tensors["grad"]
+                grads, first = rows.tensors["grad"], rows.storages[0]
+                written = written or grads[0].dtype not in HALF or first.grad_owner is first.param
                 group = groups.setdefault((grads[0].device, grads[0].dtype, 1), Group([], [], [], []))
                 group.storages.extend(rows.storages)
                 group.tensors.extend(grads)
                 if rows.addresses:
                     group.sizes.extend(rows.sizes)
                     group.addresses.extend(rows.addresses["grad"])
-        if any(overlapping(group.tensors) for group in groups.values()):
+        if written and any(overlapping(group.tensors) for group in groups.values()):
             self.release()
             return None
         return groups
