@@ -2,6 +2,7 @@
 
 from . import hooks  # noqa: F401
 from ._base.warnings import UpdaterWarning
+from ._run.checkpoints import read_weights
 from .averages import Average
 from .cuda import UpdaterCuda, UpdaterCudaWithScaler
 from .devices import resolve_device
@@ -33,5 +34,6 @@ __all__ = [
     "add_updater_args",
     "create_updater",
     "create_updater_from_args",
+    "read_weights",
     "resolve_device",
 ]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Traits(NamedTuple):
     """Whether a copy from the host needs pinned memory in order not to wait."""
     make_scalar: Callable[[float, torch.device, torch.dtype], Tensor] = _filled_in
     """A copy from the host would wait. But in a recorded graph, each new constant would cost a compilation."""
-    current_stream: Callable[[torch.device], object] = str
+    current_stream: Callable[[torch.device], Any] = str
     """Gives what the device's work is queued on."""
     keep_rounding: Callable[[Tensor], object] = id
     """Makes sure that a tensor that was cast to half is really rounded. A compiler may keep its other digits."""

@@ -250,8 +250,8 @@ class Parameters:
 
     def drop_gradients(self) -> None:
         self.masters.up_to_date.clear()
-        listed = optimizer_params(self.optimizers)  # A group may have been added since the last `refresh`.
-        for owner in self.grad_owners if same_objects(listed, self._listed) else [*self.grad_owners, *listed]:
+        grown = self._counts != self._count_params()  # A hook may have added a group since the last `refresh`.
+        for owner in [*self.grad_owners, *optimizer_params(self.optimizers)] if grown else self.grad_owners:
             owner.grad = None
         for optimizer in self.optimizers:
             # torch's own does no more than the loop above, at more cost. Another may clear more.
@@ -303,13 +303,14 @@ class Parameters:
     def _displace_others(self, storages: Iterable[WeightStorage]) -> None:
         """Two updaters can share a weight's master, but not digits that are kept in an optimizer's state."""
         halves = [storage for storage in storages if storage.grad_owner is not storage.param]
-        for other in [each for each in _WITH_HALVES if each is not self] if halves else []:
+        if not halves:
+            return
+        for other in set(_WITH_HALVES) - {self}:
             for storage in halves:
                 theirs = other.by_id.get(id(storage.param))
                 if theirs and theirs.grad_owner is not theirs.param and (theirs.needs_kernels or storage.needs_kernels):
                     other._rival = weakref.ref(self), storage.param
-        if halves:
-            _WITH_HALVES.add(self)
+        _WITH_HALVES.add(self)
 
     def _drop_remote_state(self) -> None:
         """An optimizer's constructor or its own `load_state_dict` may make state that is another rank's to keep."""
