@@ -4,6 +4,7 @@ A moment such as `exp_avg` becomes `exp_avg_8bit` and `exp_avg_scale`. A half we
 a master. A small tensor keeps its moments and its `master` in float32.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -88,7 +89,7 @@ def to_eight_bit(state: Mapping[str, Any], weight: Tensor, moments: Iterable[str
         entry["extra_bits"] = copy_like(state["extra_bits"], weight, torch.int8)
     elif weight.dtype in HALF:
         entry["extra_bits"] = _extra_bits(state.get("master"), weight)
-    return entry
+    return {sys.intern(key): value for key, value in entry.items()}  # Each update looks them up.
 
 
 def from_eight_bit(state: Mapping[str, Any], weight: Tensor, counts_steps: bool) -> State:
