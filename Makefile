@@ -55,6 +55,7 @@ prove: .venv/has-train .venv/has-lm
 	$(BIN)/python scripts/prove.py nan
 	$(BIN)/python scripts/prove.py small-updates
 	$(BIN)/python scripts/prove.py quality
+	$(BIN)/python scripts/prove.py muon
 	$(BIN)/python scripts/prove.py lm $(ARGS)
 
 .NOTPARALLEL:

@@ -10,6 +10,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingWarmRestarts, ExponentialLR, SequentialLR
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint
 
 from helpers import (
     Weights,
@@ -308,3 +309,38 @@ def test_a_wrapper_without_defaults_saves_and_loads(dtype, tmp_path):
     second.load(tmp_path)
     run(first, batches(2)), run(second, batches(2))
     assert_identical(second.export_weights(), first.export_weights())
+
+
+@pytest.mark.parametrize("way", ["clipped", "bare", "thawed"])
+def test_a_second_optimizer_is_refused_however_it_came_by_its_gradients(way):
+    model = Weights([0.0], [0.0])
+    tensor = torch.zeros(1, requires_grad=True) if way == "bare" else model.w[1].requires_grad_(way != "thawed")
+    updater = create_updater(model, plain_sgd()([model.w[0]]), loss_scale=64)
+    if way == "thawed":
+        push(updater, [1.0], None)
+    updater.apply(model([1.0], None) + tensor.requires_grad_().sum())
+    nn.utils.clip_grad_norm_([tensor], 100.0)
+    with pytest.raises(RuntimeError, match="list of optimizers"):
+        plain_sgd()([tensor]).step()
+
+
+def test_a_custom_loss_that_ignores_its_incoming_gradient_is_still_averaged():
+    class Deaf(torch.autograd.Function):
+        forward = staticmethod(lambda _, weight: weight.sum())
+        backward = staticmethod(lambda *_: torch.ones(1))
+
+    model = Weights([0.0])
+    updater = Updater(model, plain_sgd()(model.parameters()), accum_steps=4)
+    assert [updater.apply(Deaf.apply(model.w[0])) for _ in range(4)][-1].grad_norm == 1
+
+
+def test_a_checkpointed_layer_may_normalise_its_weight():
+    def loss(table):
+        return checkpoint(lambda x: table(torch.tensor([0])) * x, torch.ones(()), use_reentrant=False).sum()
+
+    table = nn.Embedding(2, 4, max_norm=1.0)
+    reference = copy.deepcopy(table)
+    Updater(table, plain_sgd()(table.parameters())).apply(loss(table))
+    loss(reference).backward()
+    plain_sgd()(reference.parameters()).step()
+    assert_same_weights(table, reference)

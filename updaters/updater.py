@@ -234,6 +234,8 @@ class Updater(Fields):
             if is_fixed(name, getattr(self, name), value):
                 return
             self._run.assign(name, value := checked(name, value))
+        elif built and name == "loss_scale":
+            raise AttributeError("loss_scale is an argument of create_updater. Assign a LossScaler to scaler instead.")
         elif built and name not in dir(self) and (meant := likely_field(name, ["num_updates", *FIELDS], 0.85)):
             raise AttributeError(f"An updater has no field {name}. Did you mean {meant}?")
         super().__setattr__(name, value)

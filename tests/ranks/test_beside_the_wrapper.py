@@ -112,3 +112,30 @@ def on_ranks_bucket_views():
 
 def test_ddp_may_move_an_open_windows_gradients_into_new_buckets(two):
     two(on_ranks_bucket_views)
+
+
+def on_ranks_outside_in_another_order(group):
+    model, outside = Weights([0.0]), [nn.Parameter(torch.tensor(value)) for value in (10.0, -10.0)]
+    optimizer = plain_sgd()([*model.parameters(), *outside[:: -1 if dist.get_rank() else 1]])
+    with pytest.raises(ValueError, match="different orders"):
+        Updater(model if group else DistributedDataParallel(model), optimizer, process_group=group and dist.group.WORLD)
+    assert [each.item() for each in outside] == [10, -10]
+
+
+@pytest.mark.parametrize("group", [None, True])
+def test_tensors_outside_the_model_must_be_in_one_order(two, group):
+    two(on_ranks_outside_in_another_order, group)
+
+
+def on_ranks_added_later(wrapper):
+    model, late = WRAPPERS[wrapper](Weights([0.0, 0.0])), nn.Parameter(torch.tensor(float(dist.get_rank())))
+    updater = Updater(model, plain_sgd()(model.parameters()))
+    push(updater, [1.0, 1.0])
+    updater.optimizer.add_param_group({"params": [late]})
+    updater.apply(model([1.0, 1.0]) + late)
+    assert late.item() == -1
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_one_that_is_added_later_starts_from_the_first_ranks_value(two, wrapper):
+    two(on_ranks_added_later, wrapper)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from timm.optim import Lookahead
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from helpers import Kind, Weights, assert_identical, no_warning, plain_sgd, push, through_a_file, values
 from updaters import Average, Updater, create_updater
@@ -178,3 +179,48 @@ def test_an_import_of_which_nothing_matches_is_refused_with_a_key_of_each_side()
     updater = CPU.build(Weights([1.0]))
     with pytest.raises(ValueError, match=r"'model\.w\.0'.*'w\.0'"):
         updater.import_weights({"model.w.0": torch.zeros(1)}, strict=False)
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+def test_torchs_own_helpers_save_and_load_the_masters(make):
+    first, second = (CPU.build(Weights([1.0]).bfloat16(), lambda each: make(each, lr=1e-5)) for _ in range(2))
+    push(first, [1.0])
+    model, optimizer = copy.deepcopy(get_state_dict(first.model, first.optimizer))
+    set_state_dict(second.model, second.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+    push(first, [1.0]), push(second, [1.0])
+    assert precise(second) == precise(first) != 1
+
+
+def test_a_layer_that_was_thawed_after_the_build_gets_its_saved_master():
+    first, second = (Weights([1.0], [1.0]).bfloat16() for _ in range(2))
+    second.w[0].requires_grad_(False)
+    first, second = (CPU.build(each, plain_sgd(2**-12)) for each in (first, second))
+    push(first, [1.0], [1.0])
+    second.model.requires_grad_(True)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    assert precise(second) == 1 - 2**-12
+
+
+def test_an_optimizers_own_method_may_run_inside_averaged():
+    make = pytest.importorskip("schedulefree").AdamWScheduleFree
+    updater = CPU.build(Weights([1.0]).bfloat16(), lambda each: make(each, lr=0.05), averages=[Average(0.5)])
+    updater.optimizer.train()
+    push(updater, [1.0]), push(updater, [1.0])
+    before = precise(updater)
+    with updater.averaged():
+        updater.optimizer.eval(), updater.optimizer.train()
+    assert precise(updater) == before
+
+
+@pytest.mark.parametrize("make", [torch.optim.RMSprop, torch.optim.Adagrad])
+def test_other_float16_state_that_has_underflowed_makes_no_step_larger(make):
+    model, steps = Weights([0.0]).half(), []
+    updater = create_updater(model, optimizer := make(model.parameters(), lr=1e-3), loss_scale=1024)
+    for count in range(52):
+        if count == 51:
+            updater.close()
+            updater = create_updater(model, optimizer, loss_scale=1024)
+        before = precise(updater)
+        push(updater, [1e-5])
+        steps.append(before - precise(updater))
+    assert 0 < steps[-1] < steps[-2]

@@ -289,6 +289,6 @@ def test_muons_own_load_state_dict_takes_both_widths(kind):
     assert_identical(train(second, [3]).export_weights(), train(first, [3]).export_weights())
 
     before = first.export_weights()
-    first.optimizer.load_state_dict(through_a_file(train(wide, [3]).optimizer.state_dict()) | {"master_weights": {}})
+    first.optimizer.load_state_dict(through_a_file(train(wide, [3]).state_dict()["optimizer"]))
     assert_identical(first.export_weights(), before)
     assert_moved_like(train(first, [4, 5]), plain_muon(range(1, 6), lr=0.01))

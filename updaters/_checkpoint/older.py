@@ -12,7 +12,7 @@ from .._base.optimizers import State, is_ours, optimizer_params
 from .._base.saved import SavedTensor, leaves
 from .._weights.batchnorm import STATISTICS
 from .._weights.parameters import Parameters
-from .._weights.saved import MASTERS_KEY
+from .._weights.saved import take_masters
 from .optimizers import by_name
 
 _SAME_IN_ALL = ("num_updates", "nonfinite_streak", "schedulers", "transforms")
@@ -49,7 +49,7 @@ def read_state(states: list[State], own: State | None, parameters: Parameters) -
     names = [[parameters.by_id[id(x)].name for x in optimizer_params([each])] for each in parameters.optimizers]
     tree: State = {"masters": {}}
     for state, optimizer, its_names in zip(states, parameters.optimizers, names, strict=True):
-        tree["masters"] |= {its_names[int(at)]: master for at, master in state.pop(MASTERS_KEY, {}).items()}
+        tree["masters"] |= {its_names[at]: master for at, master in take_masters(state).items()}
         hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", {}).values()  # torch's way to reorder.
         if state.get("state") and all(map(is_ours, hooks)):
             _check_order(_given_names(state.get("param_groups", [])), _given_names(optimizer.param_groups))

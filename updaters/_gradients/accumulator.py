@@ -89,9 +89,9 @@ class Accumulator:
 
     def open(self, reduction: str | None, scale: Scalar, weighted: bool) -> None:
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
-        # divide at the end instead, since the quotient would be rounded to half precision.
+        # divide at the end instead, since the quotient would be rounded to half precision. So does a custom loss.
         mean = reduction == "mean" if reduction else weighted or self._steps > 1
-        unit = self._steps if mean and not self.parameters.halves else 1
+        unit = self._steps if mean and not (self.parameters.halves or self.first_pass.has_custom_loss) else 1
         self.window.start(mean=mean, unit=unit, scale=scale, weighted=weighted)
         self.in_graph, self._has_loss, self._widened = False, True, True
         self.parameters.start_window()

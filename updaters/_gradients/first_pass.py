@@ -1,5 +1,6 @@
 """What the first loss and the first backward pass show of the user's program."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ from .._base.tensors import local
 from .._ranks.ranks import collective_count
 from .._weights.parameters import Parameters
 
+_SMALL = 2**16
+
 
 class FirstPass:
     """Refuses a program whose gradients the updater could not make right. It looks again until one has passed."""
@@ -21,6 +24,8 @@ class FirstPass:
         self.done = False
         self.expects_float16 = False
         """Whether there is a loss scaler, or the user has chosen to do without one."""
+        self.has_custom_loss = False
+        """Whether an `autograd.Function` of the user's makes a scalar. Some ignore their incoming gradient."""
         self._untrained: list[Tensor] = list(parameters.model.parameters())
         self._version = -1
         self._kept_in: str | None = None
@@ -38,20 +43,23 @@ class FirstPass:
                 "when it was built. It has no loss scaler, so small gradients would become 0. Pass "
                 "loss_scale='dynamic' to create_updater, or loss_scale=False to go without."
             )
-        leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter)]
+        self.has_custom_loss = self.has_custom_loss or any(map(_is_custom_scalar, nodes))
+        leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", None), Tensor)]
+        leaves = [x for x in leaves if isinstance(x, nn.Parameter) or x.numel() <= _SMALL]  # Others may be a batch.
         self._untrained = list({id(each): each for each in (*self._untrained, *leaves)}.values())
         self._version = parameters.version
-        return [each for each in self._untrained if each.requires_grad and id(each) not in parameters.by_id]
+        return [each for each in self._untrained if id(each) not in parameters.by_id]
 
     @contextmanager
     def around_backward(self) -> Iterator[None]:
         weights = [storage.param for storage in self._parameters.storages if storage.param.requires_grad]
-        versions, attached = [weight._version for weight in weights], _attached_gradients(weights)
+        attached, suspects = _attached_gradients(weights), list(filter(_may_have_stepped, weights))
+        versions = [weight._version for weight in suspects]
         # A hook may write through `.data`, which leaves the version alone.
         hooked = [weight for weight in weights if weight._post_accumulate_grad_hooks]
         sums = _sums(hooked)
         yield
-        if versions != [weight._version for weight in weights] or sums != _sums(hooked):
+        if versions != [weight._version for weight in suspects] or sums != _sums(hooked):
             raise RuntimeError(
                 "A hook changed the weights inside the backward pass. Gradients there are not yet unscaled, averaged, "
                 "clipped or checked for NaN. Turn off the optimizer's gradient release, or remove the hook."
@@ -92,6 +100,17 @@ def _nodes(loss: Tensor) -> Iterator[Any]:
             seen.add(node)
             stack += [following for following, _ in node.next_functions]
             yield node
+
+
+def _is_custom_scalar(node: Any) -> bool:
+    is_custom = not getattr(node, "_forward_cls", Tensor).__module__.startswith("torch")
+    return is_custom and any(math.prod(each.shape) == 1 for each in node._input_metadata)
+
+
+def _may_have_stepped(weight: Tensor) -> bool:
+    """Without a hook, a weight changes when a checkpointed layer that normalises it runs again."""
+    hooked = weight._post_accumulate_grad_hooks or weight._backward_hooks or hasattr(weight, "_in_backward_optimizers")
+    return bool(hooked)
 
 
 def _sums(weights: list[Tensor]) -> list[str]:

@@ -89,25 +89,35 @@ class StrayGradients:
 
     def __init__(self) -> None:
         self.params: list[Tensor] = []
+        self._hooks: dict[int, weakref.finalize] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_hooks": {}}
 
     def note_backward(self, before: Versions) -> None:
         """For a backward pass whose gradients are not final as they are. `before` are the versions before it."""
         untouched = set(before)
         for param in self.params:
             if (grad := param.grad) is not None and (id(grad), grad._version) not in untouched:
-                setattr(grad, _UNFINISHED, grad._version)
-                _install_hook()
+                setattr(grad, _UNFINISHED, True)
+                if id(param) not in self._hooks:
+                    _install_hook()
+                    hook = param.register_post_accumulate_grad_hook(_unmark)  # Another loss is the user's business.
+                    self._hooks[id(param)] = weakref.finalize(self, hook.remove)
 
     def note_final(self) -> None:
         """The window has ended, and its gradients needed no division after all."""
         for param in self.params:
-            getattr(param.grad, "__dict__", {}).pop(_UNFINISHED, None)
+            _unmark(param)
+
+
+def _unmark(param: Tensor) -> None:
+    getattr(param.grad, "__dict__", {}).pop(_UNFINISHED, None)
 
 
 def refuse_unfinished(optimizer: Optimizer, *_: object) -> None:
-    """A gradient that the user has changed since, as by unscaling it, has another version."""
     grads = [param.grad for param in optimizer_params([optimizer])] if _install_hook.cache_info().currsize else []
-    if any(grad is not None and getattr(grad, _UNFINISHED, None) == grad._version for grad in grads):
+    if any(grad is not None and hasattr(grad, _UNFINISHED) and local(grad).any() for grad in grads):
         raise RuntimeError(
             f"The gradients of this {type(optimizer).__name__} come from the apply() of an updater that does not have "
             "it, so they are still scaled, or are not the window's mean. Give that updater a list of optimizers, as in "

@@ -32,6 +32,7 @@ from .._kernels.loader import KernelLookup
 from .._post_step.post_step import PostStep
 from .._post_step.schedulers import Positions, check_not_idle
 from .._ranks.find import find_reducer
+from .._ranks.outside import check_order_outside
 from .._ranks.ranks import Ranks
 from .._ranks.shardable import find_placement
 from .._step.plan import NO_AVERAGES, StepOptions
@@ -79,6 +80,9 @@ class Run:
             self.ranks.stages = Ranks([fields.pipeline_group], place)
         parameters.placement = find_placement(fields.shard_state, module, optimizers, reducer, place)
         check_not_idle(fields.scheduler, optimizers)
+        if self.ranks.many:
+            reducer.reshard()
+            check_order_outside(parameters, self.ranks, place)
         self.wants_closure = [type(each).__name__ for each in optimizers if needs_closure(each)]
         self.checks, self.monitor = Checks(parameters, reducer, place, warner), Monitor(parameters, self.ranks, warner)
         self.post_step = PostStep(self.monitor, optimizers, place)

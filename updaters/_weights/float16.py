@@ -1,4 +1,4 @@
-"""Adam's state as plain torch keeps it for a float16 weight, where the square of a gradient below 2e-4 is 0."""
+"""An optimizer's state as plain torch keeps it for a float16 weight, where the square of a gradient below 2e-4 is 0."""
 
 import math
 
@@ -13,10 +13,15 @@ _LARGEST_LOST = 2.0**-25
 def restore_underflow(storage: WeightStorage) -> None:
     """For a storage that takes over such state. Left at 0, a second moment would make the next steps huge.
 
-    The first moments tell its size: where gradients are noise, their mean square is `(1 - b1) / (1 + b1)` of it.
+    Adam's first moments tell its size: where gradients are noise, their mean square is `(1 - b1) / (1 + b1)` of it.
+    RMSprop and Adagrad get the largest value that it can have had.
     """
     state = getattr(storage.optimizer, "state", {}).get(storage.param)
-    if storage.grad_owner is storage.param or not isinstance(state, dict) or "exp_avg" not in state:
+    if storage.grad_owner is storage.param or not isinstance(state, dict):
+        return
+    for key in [key for key in ("square_avg", "sum") if getattr(state.get(key), "dtype", None) is torch.float16]:
+        state[key] = state[key].float().clamp(min=_LARGEST_LOST)
+    if "exp_avg" not in state:
         return
     beta1, beta2 = map(float, getattr(storage.optimizer, "defaults", {}).get("betas", (0.9, 0.999))[:2])
     for key in ("exp_avg_sq", "max_exp_avg_sq"):

@@ -54,7 +54,7 @@ class Parameters:
         """Each once, in the model's order, which is the same on all ranks. Tensors outside the model come last."""
         self.halves: list[WeightStorage] = []
         """Those whose gradients add up in float32, apart from the parameter's own."""
-        self.masters = Masters(optimizers, runs_ahead)
+        self.masters = Masters(optimizers, runs_ahead, self.refresh)
         self.remote: list[WeightStorage] = []
         """Those that another rank owns."""
         self.trained: list[WeightStorage] = []

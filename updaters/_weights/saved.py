@@ -14,7 +14,35 @@ from .eight_bit import saved as eight_bit
 from .eight_bit.entry import PRECISE_KEYS, from_eight_bit, has_more_digits, is_eight_bit, join_weight, off_the_tie
 
 MASTERS_KEY = "master_weights"
-"""Beside `state` in an optimizer's `state_dict()`, the masters by their positions. torch's own load passes it over."""
+"""In an optimizer's own `state_dict()`, the key of a master. torch's step passes it over."""
+
+
+def with_masters(state: State, masters: dict[int, Tensor], takes_any_entry: bool) -> State:
+    """Each goes into its entry, since torch's `get_state_dict` keeps nothing else, or else beside the entries.
+
+    Most optimizers would take an entry with nothing else in it for one that they have filled.
+    """
+    entries, beside = dict(state.get("state", {})), {}
+    for at, master in masters.items():
+        if "param_groups" in state and (entries.get(at) or takes_any_entry):
+            entries[at] = {**entries.get(at, {}), MASTERS_KEY: master}
+        else:
+            beside[at] = master
+    return state | ({"state": entries} if "state" in state else {}) | ({MASTERS_KEY: beside} if beside else {})
+
+
+def take_masters(state: State) -> dict[int, Any]:
+    """The reverse, by position. It changes `state`, but none of the dicts in it."""
+    masters, entries = dict(state.pop(MASTERS_KEY, {})), state.get("state", {})
+    masters |= {at: x[MASTERS_KEY] for at, x in entries.items() if isinstance(x, dict) and MASTERS_KEY in x}
+    if masters and entries:
+        rest = {
+            at: {k: v for k, v in x.items() if k != MASTERS_KEY} if at in masters else x for at, x in entries.items()
+        }
+        state["state"] = {at: entry for at, entry in rest.items() if at not in masters or entry}
+    keys = [str(key) for group in state.get("param_groups", ()) for key in group["params"]]
+    positions = {key: at for at, key in reversed(list(enumerate(keys)))}  # torch's helpers put names in their places.
+    return {positions[str(key)] if keys else int(key): master for key, master in masters.items()}
 
 
 class SavedWeight:

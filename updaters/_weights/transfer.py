@@ -244,7 +244,7 @@ def temporary_weights(
     grads = [(owner, owner.grad) for owner in (*model.parameters(), *parameters.grad_owners)]
     with no_grad_no_autocast(device):
         originals, versioned = [x.clone() for x in tensors], (*tensors, *map(local, tensors))
-    with torch.autograd._unsafe_preserve_version_counter(versioned), parameters.masters.left_alone():
+    with torch.autograd._unsafe_preserve_version_counter(versioned), parameters.masters.left_alone(shows_average=True):
         try:
             with no_grad_no_autocast(device):
                 for owner, _ in grads:

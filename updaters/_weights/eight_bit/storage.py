@@ -13,7 +13,7 @@ from ..._base.splits import can_gather
 from ..._base.tensors import HALF, is_dtensor, local, map_tensors, merged
 from ..._kernels.job import DTYPES, Job
 from ..._rules import KNOWN_OPTIMIZERS, RULES, Rule, rule_of
-from ..saved import MASTERS_KEY, SavedWeight
+from ..saved import SavedWeight, take_masters
 from ..storage import GradientSum, WeightStorage
 from .entry import (
     CODES,
@@ -223,12 +223,12 @@ def _replace(state: State, new: State) -> None:
 def _before_load(optimizer: Optimizer, state: State) -> State:
     """torch would cast the entries to the weights' dtype. It passes on untouched what is under a key of ours."""
     keys, entries = [key for group in state["param_groups"] for key in group["params"]], {}
-    masters = state.get(MASTERS_KEY, {})
-    for key, param in zip(keys, optimizer_params([optimizer]), strict=False):  # torch refuses other lengths.
+    masters = take_masters(state := dict(state))
+    for at, (key, param) in enumerate(zip(keys, optimizer_params([optimizer]), strict=False)):  # torch checks lengths.
         live = optimizer.state.get(param, {})
         saved = map_tensors(partial(Tensor.to, device=param.device, copy=True), state["state"].get(key, {}))
-        if key in masters and param.dtype in HALF:
-            saved = to_eight_bit(saved | {"master": masters[key]}, param, [x for x in CODES if has_moment(saved, x)])
+        if at in masters and param.dtype in HALF:
+            saved = to_eight_bit(saved | {"master": masters[at]}, param, [x for x in CODES if has_moment(saved, x)])
         # An entry without more digits of the weight leaves those that it has.
         if entry := {name: live[name] for name in PRECISE_KEYS if name in live} | saved:
             entries[param] = {"step": torch.zeros((), device=param.device)} | entry

@@ -1,7 +1,7 @@
 """All the masters of a run: taking in writes to the model, and lending them to the optimizer's own code."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -25,8 +25,8 @@ _WORTH_A_VIEW = 2**13
 class Masters:
     """The optimizers hold the model's own parameters, except while the masters are `lent` to them."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], runs_ahead: bool) -> None:
-        self.optimizers, self._runs_ahead = optimizers, runs_ahead
+    def __init__(self, optimizers: Sequence[Optimizer], runs_ahead: bool, refresh: Callable[[], None]) -> None:
+        self.optimizers, self._runs_ahead, self.refresh = optimizers, runs_ahead, refresh
         self.storages: list[MasterStorage] = []
         """Those that this rank keeps, also if they have left their optimizer and may come back."""
         self.remote: list[MasterStorage] = []
@@ -34,7 +34,7 @@ class Masters:
         """Those that this update has merged or stepped."""
         self.busy = False
         """Whether the masters are lent, or for another reason must be left alone."""
-        self.were_loaded = False
+        self.were_loaded = self.shows_average = False
         self._lent: tuple[Sequence[WeightStorage], bool] = (), False
 
     def __bool__(self) -> bool:
@@ -138,12 +138,12 @@ class Masters:
             self._swap(storages, to_masters=False)
 
     @contextmanager
-    def left_alone(self) -> Iterator[None]:
-        before, self.busy = self.busy, True
+    def left_alone(self, shows_average: bool = False) -> Iterator[None]:
+        before, self.busy, self.shows_average = (self.busy, self.shows_average), True, shows_average
         try:
             yield
         finally:
-            self.busy = before
+            self.busy, self.shows_average = before
 
     def show_in_model(self) -> None:
         """Inside `lent`, give the model the masters' values as they are now."""

@@ -15,8 +15,10 @@ from ..._base.optimizers import State, optimizer_params
 from ..._base.snapshot import optimizers_in
 from ..._base.tensors import local
 from ..._base.wrapping import Around, unwrap_all, wrap
-from ..saved import MASTERS_KEY
+from ..saved import take_masters, with_masters
+from .containers import containers, replace
 from .masters import Masters
+from .storage import widen_state
 
 
 def wrap_methods(masters: Masters) -> None:
@@ -34,7 +36,25 @@ def unwrap_methods(masters: Masters) -> None:
 
 
 def _unless_busy(call: Around, masters: Masters, method: "partial[Any]") -> Any:
-    return method() if masters.busy else call(masters, method)
+    if masters.busy:
+        return _call_on_copies(masters, method) if masters.shows_average and call is _call else method()
+    masters.refresh()  # A layer may have been thawed or added.
+    return call(masters, method)
+
+
+@torch.no_grad()
+def _call_on_copies(masters: Masters, method: "partial[Any]") -> Any:
+    """The model's weights are not those that the masters stand for, and the state is still float32."""
+    pairs = [(storage.param, storage.param.float()) for storage in masters.storages]
+    replace(containers(masters.optimizers), {id(half): wide for half, wide in pairs})
+    masters.shows_average = False
+    try:
+        return method()
+    finally:
+        masters.shows_average = True
+        replace(containers(masters.optimizers), {id(wide): half for half, wide in pairs})
+        for half, wide in pairs:
+            half.copy_(wide)
 
 
 def _call(masters: Masters, method: "partial[Any]") -> Any:
@@ -54,16 +74,17 @@ def _by_position(masters: Masters, optimizer: Optimizer) -> dict[int, Any]:
 
 
 def _save(masters: Masters, method: "partial[State]") -> State:
+    widen_state(masters.storages, masters.optimizers)
     with masters.left_alone():
         state = method()
     saved = {at: storage.read_merged() for at, storage in _by_position(masters, method.args[0]).items()}
-    return {**state, MASTERS_KEY: saved} if saved else state
+    return with_masters(state, saved, takes_any_entry=isinstance(method.args[0], torch.optim.SGD))
 
 
 def _load(masters: Masters, method: "partial[Any]") -> Any:
     optimizer, *args = method.args
     state = dict(args[0] if args else method.keywords["state_dict"])
-    saved = {int(at): master for at, master in state.pop(MASTERS_KEY, {}).items()}
+    saved = take_masters(state)
     with masters.in_optimizers():
         result = method.func(optimizer, state, *args[1:])
     for at, storage in _by_position(masters, optimizer).items():

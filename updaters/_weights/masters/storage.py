@@ -17,7 +17,7 @@ from ..._base.tensors import HALF, copy_like, local, merged
 from ..._devices.traits import off_graph
 from ..._rules import Rule
 from ..eight_bit.entry import join_weight, off_the_tie
-from ..saved import SavedWeight
+from ..saved import MASTERS_KEY, SavedWeight
 from ..storage import WeightStorage
 from .containers import containers
 
@@ -58,7 +58,9 @@ class MasterStorage(WeightStorage):
         _check_optimizers(optimizers)
         storages = [storage for storage in storages if not storage.is_remote]
         _WITH_MASTER.update({id(storage.param): storage for storage in storages})
-        _cast_state(storages, optimizers, _widened)
+        widen_state(storages, optimizers)
+        for storage in storages:  # A load before there was an updater has left it there, rounded.
+            getattr(storage.optimizer, "state", {}).get(storage.param, {}).pop(MASTERS_KEY, None)
         for optimizer in with_hook_tables(optimizers):
             if _refuse_own_step not in optimizer._optimizer_step_pre_hooks.values():
                 optimizer.register_step_pre_hook(_refuse_own_step)
@@ -122,6 +124,10 @@ class MasterStorage(WeightStorage):
             local(self.stepped.detach()).copy_(join_weight(off_graph(local(self.param.detach())), bits))
 
 
+def widen_state(storages: Sequence[WeightStorage], optimizers: Sequence[Optimizer]) -> None:
+    _cast_state(storages, optimizers, _widened)
+
+
 def _widened(value: Tensor, param: Tensor) -> Tensor:
     return value.float() if value.dtype in HALF else value
 
@@ -142,11 +148,16 @@ def _cast_state(
     for table in containers(optimizers):
         if isinstance(table, dict):
             for param in [key for key in table if id(key) in wanted]:
-                table[param] = _cast(table[param], param, cast)
+                if isinstance(entry := table[param], dict):  # The user or a fused step may hold on to it.
+                    entry.update(_cast(entry, param, cast))
+                else:
+                    table[param] = _cast(entry, param, cast)
 
 
 def _refuse_own_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: State) -> None:
-    """In an updater's own call, the optimizer holds the masters."""
+    """In an updater's own call, the optimizer holds the masters. torch's `get_state_dict` steps at a rate of 0."""
+    if all(group.get("lr") == 0 for group in optimizer.param_groups):
+        return
     halves = [param for param in optimizer_params([optimizer]) if MasterStorage.takes(param, param.requires_grad)]
     if any(x.grad is not None for x in halves) or (halves and any(map(callable, (*args[1:], *kwargs.values())))):
         raise RuntimeError(
