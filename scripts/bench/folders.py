@@ -68,8 +68,8 @@ def times(args: Namespace) -> None:
             "copy to old memory": lambda: [x.copy_(y) for x, y in zip(buffers, flat, strict=True)],
             "dcp.async_save": partial(dcp.async_save, tensors, checkpoint_id=Path(name, "dcp"), no_dist=True),
             "save": partial(updater.save, Path(name, "ours")),
-            "torch.save": partial(torch_save, Path(name, "torch")),
             "load": partial(updater.load, Path(name, "ours")),
+            "torch.save": partial(torch_save, Path(name, "torch")),
             "torch.load": partial(torch_load, Path(name, "torch")),
         }
         rounds = []

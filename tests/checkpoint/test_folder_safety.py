@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ from folders import DATA, build, summary, train
 from forks import in_a_fork
 from helpers import assert_identical, everything
 from updaters import read_weights
-from updaters._checkpoint.folder import contents, files, items
+from updaters._checkpoint.folder import contents, files, items, kept
 
 # ruff: noqa: F811
 
@@ -282,6 +283,7 @@ def test_another_save_at_any_line_of_a_save_or_a_load_leaves_a_whole_checkpoint(
         return len(seen) > line
 
     monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(kept, "_PATIENCE", 0)  # As on a file system without locks.
     first, other, reader = small(1), small(2), small(0)
     weights = {1: copy.deepcopy(first.model.weight), 2: other.model.weight}
     for call in (lambda folder: first.save(folder, {"updates": 1}, keep=keep), reader.load):
@@ -291,6 +293,19 @@ def test_another_save_at_any_line_of_a_save_or_a_load_leaves_a_whole_checkpoint(
             other.num_updates += 1
             line += 1
         assert line > 15
+
+
+@posix
+def test_two_processes_that_keep_one_never_delete_both(updater, tmp_path):
+    def save_often():
+        for updater.num_updates in range(15):
+            with suppress(OSError):
+                updater.save(tmp_path / "run", keep=1)
+            read_weights(tmp_path / "run")
+
+    updater.save(tmp_path / "run", keep=1)
+    children = [*mishaps._fork(save_often, 1, tmp_path / "store"), *mishaps._fork(save_often, 1, tmp_path / "store")]
+    assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
 
 
 @posix
@@ -379,3 +394,14 @@ def test_gradients_that_wait_are_refused(updater, tmp_path):
     updater.apply_gradients()
     updater.save(tmp_path)
     assert loaded(tmp_path).num_updates == 4
+
+
+def test_damage_is_found_in_each_threads_share_of_a_large_file(tmp_path):
+    updater = EAGER.build(helpers.Weights(*torch.rand(4, 300_000)))
+    updater.save(tmp_path)
+    updater.load(tmp_path)
+    good = (path := data_file(tmp_path)).read_bytes()
+    for at in range(1_100_000, 4_800_000, 1_200_000):
+        path.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        with pytest.raises(ValueError, match=rf"damaged: model\.w\.{at // 1_200_000} in"):
+            updater.load(tmp_path)

@@ -3,8 +3,10 @@
 import io
 import os
 import pickle
+import threading
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +15,7 @@ from ..transaction import Damaged
 from . import format_3
 from .contents import Chunk, Contents, data_name
 
-_PIECE = 2**18
+_PIECE, _THREADS = 2**19, 4
 _MOST_OPEN = 256
 
 
@@ -22,6 +24,7 @@ class DataFiles:
 
     def __init__(self, folder: Path, contents: Contents, closing: ExitStack) -> None:
         self.contents, self.folder, self._open = contents, folder, dict[int, IO[bytes]]()
+        self._reading = threading.Lock()
         self.all_verified = False
         """Whether the ranks between them have verified every chunk."""
         chunks = {(x.writer, x.start): (key, x) for key, entry in contents.entries.items() for x in entry.chunks}
@@ -36,13 +39,22 @@ class DataFiles:
                     raise Damaged(f"its file {path.name} is {'cut short' if size < end else 'too long'}")
 
     def verify(self, position: int, count: int) -> None:
-        """One of `count` parts of all the bytes."""
+        """One of `count` parts of all the bytes. Threads share the work, since to sum takes longer than to read."""
         total, before = sum(chunk.length for _, chunk in self._chunks), 0
+        shares: list[list[tuple[str, Chunk]]] = [[] for _ in range(_THREADS)]
         for key, chunk in self._chunks:
-            if before * count // total == position:
+            rank, thread = divmod(before * count * _THREADS // total, _THREADS)
+            if rank == position:
+                shares[thread].append((key, chunk))
+            before += chunk.length
+
+        def verify_share(share: list[tuple[str, Chunk]]) -> None:
+            for key, chunk in share:
                 with self._file(chunk.writer) as file:
                     self._verify(file, key, chunk)
-            before += chunk.length
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list((pool.map if total > count * _THREADS * _PIECE else map)(verify_share, shares))
 
     @contextmanager
     def value(self, key: str, chunk: Chunk) -> Iterator[Any]:
@@ -57,12 +69,15 @@ class DataFiles:
 
     def _verify(self, file: IO[bytes], key: str, chunk: Chunk) -> None:
         if chunk.crc is None:
-            is_intact = format_3.is_intact(_View(file, chunk), chunk.length)
+            with self._reading:
+                is_intact = format_3.is_intact(_View(file, chunk), chunk.length)
         else:
             crc, piece = 0, memoryview(bytearray(min(_PIECE, chunk.length)))
-            file.seek(chunk.start)
-            for left in range(chunk.length, 0, -_PIECE):
-                crc = zlib.crc32(piece[: file.readinto(piece[:left])], crc)  # type: ignore[attr-defined]
+            for done in range(0, chunk.length, _PIECE):
+                with self._reading:
+                    file.seek(chunk.start + done)
+                    size = file.readinto(piece[: chunk.length - done])  # type: ignore[attr-defined]
+                crc = zlib.crc32(piece[:size], crc)
             is_intact = crc == chunk.crc
         if not is_intact:
             raise Damaged(f"{key} in its file {self._name(chunk.writer)} has changed")

@@ -4,11 +4,17 @@ After a rollback, the numbers in their names do not show that order, and after a
 an empty file, `updaters-<token>-<its place in the order>.order`.
 """
 
+import os
 import re
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from . import files
+
+_PATIENCE = 30.0
+"""The seconds after which a process no longer waits for its turn, since the other may have been suspended."""
 
 
 def subfolder(root: Path, num_updates: int) -> Path:
@@ -21,6 +27,24 @@ def newest_first(root: Path) -> list[Path]:
     while (found := list(filter(files.has_checkpoint, [*_subfolders(root), root]))) != before:
         before = found  # One look could miss both the checkpoint that another process adds and the one that it deletes.
     return sorted(found, key=_place, reverse=True)
+
+
+@contextmanager
+def taking_turns(root: Path) -> Iterator[None]:
+    """Two processes that prune at once could each delete what the other keeps. Not every file system has locks."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(root, os.O_RDONLY))
+            deadline = time.monotonic() + _PATIENCE
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked loader may have it open too.
+                    break
+                time.sleep(0.002)
+        yield
 
 
 def mark_as_newest(root: Path, folder: Path, token: str) -> None:

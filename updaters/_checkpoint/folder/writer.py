@@ -9,7 +9,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,7 +65,7 @@ class Writer:
 
     def _begin(self) -> None:
         if self._ranks.position == 0:
-            with self._explained():
+            with self._explained(), self._turn():
                 files.begin_save(self._folder, self._ranks.token)
                 kept.mark_as_newest(self._root, self._folder, self._ranks.token)
 
@@ -91,16 +91,20 @@ class Writer:
 
     def _commit(self, places: Iterator[list[Place]]) -> list[None]:
         contents = Contents(VERSION, self._ranks.token, self._plan.entries(places))
-        with self._explained():
-            older = files.files_by_token(self._folder).keys() - {contents.token}
-            files.commit(self._folder, contents)
-        try:
-            files.sweep(self._folder, older)
-            if self._keep:
-                kept.prune(self._root, self._keep)
-        except OSError as error:  # The save has succeeded, and the next one tries again.
-            logger.warning("An older checkpoint in %s could not be deleted: %s", self._root, error)
+        with self._turn():
+            with self._explained():
+                older = files.files_by_token(self._folder).keys() - {contents.token}
+                files.commit(self._folder, contents)
+            try:
+                files.sweep(self._folder, older)
+                if self._keep:
+                    kept.prune(self._root, self._keep)
+            except OSError as error:  # The save has succeeded, and the next one tries again.
+                logger.warning("An older checkpoint in %s could not be deleted: %s", self._root, error)
         return [None] * self._ranks.count
+
+    def _turn(self) -> AbstractContextManager[None]:
+        return kept.taking_turns(self._root) if self._keep else nullcontext()
 
     def _tidy(self) -> None:
         if self._ranks.position == 0:
@@ -112,7 +116,7 @@ class Writer:
             yield
         except Exception:
             if self._ranks.position == 0:
-                with suppress(OSError):
+                with suppress(OSError), self._turn():
                     files.sweep(self._folder, [self._ranks.token])
                     if self._keep:
                         self._folder.rmdir()
