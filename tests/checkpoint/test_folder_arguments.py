@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import threading
+from functools import partial
 
 import numpy as np
 import pinned_runs
@@ -228,7 +229,11 @@ def test_a_rate_that_the_loop_has_set_is_no_change_of_options(tmp_path):
     first.optimizer.param_groups[0]["lr"] = 0.5
     train(first, DATA[:1]).save(tmp_path)
     rates = [second.load(tmp_path, options=x) or second.get_average_lr() for x in (None, "built")]
-    assert rates == [0.5, 0.01]
+    assert rates == [0.5, 0.5]
+    for lr, expected in [(0.01, [0.5, 0.2]), (0.02, [0.02, 0.2])]:
+        updater = EAGER.build(optimizer=partial(torch.optim.AdamW, lr=lr, eps=1e-4, weight_decay=0.2))
+        updater.load(tmp_path, options="built")
+        assert options_of(updater)[:2] == expected
 
 
 def test_a_group_that_was_split_keeps_its_new_options(tmp_path):
@@ -375,3 +380,44 @@ def test_an_export_inside_averaged_has_the_average_and_the_statistics_measured_f
         inside, buffers = updater.export_weights(), helpers.on_cpu(dict(updater.model.named_buffers()))
     assert not torch.equal(buffers["1.running_mean"], average["1.running_mean"])
     assert_identical((inside, updater.export_weights()), (average | buffers, before))
+
+
+def test_frozen_false_loses_nothing_that_has_moved(tmp_path):
+    def make():
+        model = net()
+        model[0].requires_grad_(False)
+        return EAGER.build(model, helpers.plain_sgd(0.1))
+
+    updater, resumed = train(make(), DATA[:1]), make()
+    updater.save(tmp_path / "early", frozen=False)
+    updater.model[0].bias.lerp_(torch.ones(6), 0.5)  # As a momentum teacher's is.
+    updater.save(tmp_path, frozen=False)
+    assert list(read_weights(tmp_path)) == ["0.bias", "2.weight", "2.bias"]
+    updater.model[0].weight.requires_grad_(True)
+    with pytest.raises(ValueError, match=r"left out 0\.weight, which this run has trained since"):
+        train(updater, DATA[1:2]).load(tmp_path / "early")
+    resumed.load_state_dict(updater.state_dict())
+    resumed.save(tmp_path, frozen=False)
+    assert "0.weight" in read_weights(tmp_path)
+
+
+def test_keep_does_not_count_what_a_load_has_found_damaged(tmp_path):
+    updater = EAGER.build()
+    for updater.num_updates in (10, 20):
+        updater.save(tmp_path, keep=2)
+    os.truncate(next(tmp_path.glob("update-20/*.distcp")), 10)
+    with warns_once("update-20 is damaged"):
+        updater.load(tmp_path)
+    for updater.num_updates, expected in [(15, [10, 15, 20]), (16, [15, 16])]:
+        updater.save(tmp_path, keep=2)
+        assert names(tmp_path) == [f"update-{each}" for each in expected]
+
+
+def test_a_load_ends_a_stop_only_once_a_save_has_answered_it(kind, tmp_path):
+    (updater := kind.build()).save(tmp_path)
+    updater.request_stop()
+    train(updater, DATA[:1]).load(tmp_path)
+    assert updater.should_stop
+    updater.save(tmp_path)
+    updater.load(tmp_path)
+    assert (updater.should_stop, train(updater, DATA[:2]).should_stop) == (False, False)

@@ -93,13 +93,13 @@ def test_what_fails_in_the_background_on_one_rank_fails_on_all(two, tmp_path):
 
 def on_ranks_late_or_alone(folder):
     rank, updater = dist.get_rank(), train(build(EAGER, wrap=DistributedDataParallel), DATA[:1])
-    timeout, count = store.default_store().timeout, collective_count()
+    count = collective_count()
+    assert store.timeout_of(dist.new_group(timeout=timedelta(hours=2))) == 7200
     with patch.object(store, "PATIENCE", 0.05):
         if rank == 0:
-            store.default_store().set_timeout(timedelta(seconds=0.2))
-            with warns_once("waits for rank 1"), pytest.raises(RuntimeError, match=r"waits for rank 1.*if rank == 0"):
+            alone = pytest.raises(RuntimeError, match=r"waits for rank 1.*if rank == 0")
+            with patch.object(store, "timeout_of", lambda _: 0.2), warns_once("waits for rank 1"), alone:
                 updater.save(folder)
-            store.default_store().set_timeout(timeout)
             assert collective_count() == count
         train(updater, DATA[1:2])
         if rank:
@@ -113,6 +113,32 @@ def on_ranks_late_or_alone(folder):
 
 def test_a_rank_that_saves_alone_says_so_and_one_that_is_late_is_waited_for(two, tmp_path):
     two(on_ranks_late_or_alone, tmp_path)
+
+
+def on_ranks_restarted(folder):
+    """The store has what a job left that was killed while it waited. One tensor has two names on one rank only."""
+    rank, updater = dist.get_rank(), train(build(EAGER, wrap=DistributedDataParallel), DATA[:1])
+    keys = dist.PrefixStore("updaters", dist.distributed_c10d._get_process_group_store(dist.group.WORLD))
+    for late in range(2):
+        dist.barrier()
+        keys.set("meeting", "stale")
+        keys.set("stale/1", "gone")
+        dist.barrier()
+        time.sleep(0.05 * (rank == late))
+        extra = {"start": (start := torch.zeros(2**16)), "position": start if rank else start + 1}
+        updater.save(folder, extra, background=bool(late))
+        assert_identical(updater.load(folder), extra)
+
+
+def test_a_restarted_job_is_not_misled_by_its_store(two, tmp_path):
+    two(on_ranks_restarted, tmp_path)
+
+
+def test_a_program_that_has_crashed_does_not_wait_long_for_a_dead_rank(monkeypatch):
+    monkeypatch.setattr(store, "PATIENCE", 0.01)
+    monkeypatch.setattr(store, "_has_crashed", lambda: True)
+    with pytest.raises(RuntimeError, match="nothing from rank 0 for 0 s"):
+        store.Mailbox(dist.HashStore(), "token", 1, 2, timeout=30).ask_first(list, list)
 
 
 def on_ranks_stop(cls, folder):

@@ -80,11 +80,12 @@ class Options:
             )
         if load.options != "built":
             return lambda: setattr(built, "in_force", record)
-        options = self._replay({*_OPTIONS, *changes}, load)
+        keys = self._keys_to_take(set(changes), bool(saved), load)
+        options = self._replay(keys, load)
 
         def commit() -> None:
             built.in_force = built.own
-            self._assign(options, {*_OPTIONS, *changes})
+            self._assign(options, keys)
 
         return commit
 
@@ -114,7 +115,19 @@ class Options:
                     changes.setdefault(key, (param, then[key], now[key]))
         return changes
 
-    def _replay(self, keys: set[str], load: Load) -> list[State]:
+    def _keys_to_take(self, changed: set[str], has_record: bool, load: Load) -> list[set[str]]:
+        """For each group. A rate that only the loop moves stays as the loop left it, unless another was asked for."""
+        built, keys = self._built, []
+        changed |= {"initial_lr"} if "lr" in changed else set()
+        for optimizer in built.optimizers:
+            groups = optimizer.param_groups
+            is_scheduled = any(getattr(x, "optimizer", optimizer).param_groups is groups for x in built.schedulers)
+            was_scheduled = bool(load.tree["schedulers"]) and not built.schedulers
+            everything = is_scheduled or was_scheduled or not has_record
+            keys += [changed | _OPTIONS if everything else changed] * len(optimizer.param_groups)
+        return keys
+
+    def _replay(self, keys: list[set[str]], load: Load) -> list[State]:
         """Put the groups and the schedulers back to their start, and step to the saved count. Returns the groups."""
         built, count, starts = self._built, load.tree["num_updates"], []
         for optimizer, groups in zip(built.optimizers, built.groups, strict=True):
@@ -131,11 +144,11 @@ class Options:
         step_schedulers(timm_schedulers(built.schedulers), count)
         return [dict(group) for group in self._groups()]
 
-    def _assign(self, options: list[State], keys: set[str]) -> None:
-        for group, source in zip(self._groups(), options, strict=True):
-            for key in _SCHEDULED - source.keys():
+    def _assign(self, options: list[State], keys: list[set[str]]) -> None:
+        for group, source, its_keys in zip(self._groups(), options, keys, strict=True):
+            for key in (_SCHEDULED & its_keys) - source.keys():
                 group.pop(key, None)
-            group.update({key: _copy(source[key]) for key in keys & source.keys()})
+            group.update({key: _copy(source[key]) for key in its_keys & source.keys()})
 
     def _groups(self) -> list[State]:
         return [group for optimizer in self._built.optimizers for group in optimizer.param_groups]

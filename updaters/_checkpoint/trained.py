@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from .._base.checks import some_of
 from .._base.optimizers import State
 from .._base.parts import Commit, Load
 from .._base.saved import LeftOut, layout_of
@@ -15,8 +16,14 @@ class EverTrained:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters, self._version = parameters, -1
         self.params: list[Tensor] = []
+        self.versions: list[tuple[Tensor, int]] | None = None
+        """Those of the model's parameters at the first update since the run was built or loaded."""
 
-    def follow(self) -> None:
+    def follow(self, window_is_open: bool) -> None:
+        """In an open window, FSDP2 may show gathered copies of the parameters."""
+        if self.versions is None and not window_is_open:
+            params = [x for x in self._parameters.model.parameters() if not nn.parameter.is_lazy(x)]
+            self.versions = [(x, x._version) for x in params if not x.is_inference()]
         if self._version != self._parameters.version:
             self._version = self._parameters.version
             self.add([storage.param for storage in self._parameters.trained])
@@ -42,8 +49,16 @@ class Trained:
         }
 
     def check(self, saved: State, load: Load) -> Commit:
-        values = self._entries.values
-        return lambda: self._ever.add([values[key] for key in saved["ever"] if key in values])
+        values, ever = self._entries.values, set(map(id, self._ever.params))
+        left_out = [key for key, value in load.tree["model"].items() if isinstance(value, LeftOut)]
+        if moved := [key for key in left_out if id(values.get(key)) in ever]:
+            load.mismatches.append(f"frozen=False left out {some_of(moved, 3)}, which this run has trained since")
+
+        def commit() -> None:
+            self._ever.add([values[key] for key in saved["ever"] if key in values])
+            self._ever.versions = None
+
+        return commit
 
     def without_frozen(self, tree: State) -> State:
         """An EMA's copies of them are left out too."""
@@ -53,13 +68,14 @@ class Trained:
         return tree | {"model": _leaving_out(tree["model"], frozen), "ema": ema and _leaving_out(ema, copies)}
 
     def _ids(self) -> set[int]:
-        """One that is frozen now may have got its state from `load_state_dict`."""
+        """One that is frozen now may have got its state from `load_state_dict`, or be moved by the loop itself."""
         parameters = self._parameters
         states = [getattr(each, "state", {}) for each in parameters.optimizers]
         frozen = [storage.param for storage in parameters.storages if not storage.param.requires_grad]
         stepped = [param for param in frozen if any(_has_stepped(each.get(param)) for each in states)]
-        self._ever.follow()
-        return {*map(id, [*self._ever.params, *stepped]), *parameters.placement.owners}
+        written = [param for param, version in self._ever.versions or () if param._version != version]
+        trained = [storage.param for storage in parameters.trained]
+        return {*map(id, [*self._ever.params, *trained, *stepped, *written]), *parameters.placement.owners}
 
 
 def _has_stepped(entry: object) -> bool:

@@ -101,6 +101,9 @@ class PostStep:
             self.settle()
         return self.num_updates
 
+    def forget_stop(self) -> None:
+        self.should_stop = self._stop_has_arrived = False
+
     def set_count(self, count: int, schedulers: Schedulers) -> None:
         self.num_updates = count
         step_schedulers(timm_schedulers(schedulers), count)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .._base.checks import brief, check_choice, check_count, check_flag
-from .._base.optimizers import State
+from .._base.optimizers import State, optimizer_params
 from .._base.parts import Part
 from .._base.signals import hold_signals
 from .._checkpoint import older, state_dict
@@ -64,7 +64,9 @@ def save(
             with run.access():
                 path = root if keep is None else kept.subfolder(root, ranks.gather(run.post_step.num_updates)[0])
                 items = write_items(make_tree, run.parameters, ranks)
-                return Writer(root, path, keep, ranks).write(items, run.background if background else None)
+                writer = Writer(root, path, keep, ranks, run.damaged)
+                run.saved_to_stop |= run.post_step.should_stop
+                return writer.write(items, run.background if background else None)
         finally:
             run.device.set_random_state(random["devices"])  # On XLA, each graph that was run has moved the seed.
 
@@ -90,11 +92,14 @@ def load(run: Run, folder: object, strict: bool, options: str | None) -> Any:
     with hold_signals():
         ranks = AllRanks(run.ranks, run.torch_device, "load")
         root = ranks.run(checked_path)
-        with run.access(loads=True), opened(root, ranks, run.parameters) as checkpoint:
+        with run.access(loads=True), opened(root, ranks, run.parameters, run.damaged) as checkpoint:
             ranks.run(check_random)
             checkpoint.load.options = options
             parts = folder_parts(run, checkpoint.entries, checkpoint.elsewhere)
             load_parts(parts, checkpoint.load, strict, checkpoint.subject, run.note_load, ranks.run)
+        if run.saved_to_stop:  # A request that no save has answered must outlast a rollback.
+            run.saved_to_stop = run.stop_requested = False
+            run.post_step.forget_stop()
         if checkpoint.random is not None:
             run.device.launch()
             set_random_state(checkpoint.random, run.device)
@@ -147,6 +152,9 @@ def load_state(run: Run, state: Mapping[str, Any], strict: bool, num_updates: in
         with refusing("state"):
             loading = state_dict.read(optimizers, scaler, own, run.parameters)
         load_parts(run.parts(per_rank=False), loading, strict, "state", run.note_load)
+        if run.post_step.num_updates:  # Without any state, nothing shows which of its parameters one has trained.
+            stateless = [each for each in run.optimizers if not any(getattr(each, "state", {}).values())]
+            run.ever_trained.add(optimizer_params(stateless))
         if num_updates is not None:
             run.post_step.set_count(int(num_updates), run.fields.scheduler)
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -88,9 +89,11 @@ class Run:
         self.post_step = PostStep(self.monitor, optimizers, place)
         self.accumulator = Accumulator(parameters, reducer, place)
         self.accumulator.first_pass.expects_float16 = uses_float16(fields.precision, module, optimizers)
-        self.idle_clip_fn = self.stop_requested = False
+        self.idle_clip_fn = self.stop_requested = self.saved_to_stop = False
         self.built, self.ever_trained = Built(optimizers, fields.scheduler), EverTrained(parameters)
         self.background = Background()
+        self.damaged: set[Path] = set()
+        """The checkpoints that a load has had to pass over."""
         self.shown_average: int | None = None
         """The one that the model holds inside `averaged()`."""
         self.thread = threading.get_ident()
@@ -137,7 +140,7 @@ class Run:
             self.device.catch_up(self.post_step)
             self.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
             result = work()
-            self.ever_trained.follow()
+            self.ever_trained.follow(window_is_open=bool(self.accumulator.window.count))
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self.monitor.stuck is not None and not self.accumulator.window.count
         self.device.end_call(self.post_step, result)

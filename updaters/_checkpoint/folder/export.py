@@ -37,7 +37,7 @@ def read_weights(folder: str | os.PathLike[str], dtype: torch.dtype | None, aver
         return {f"stage{at}.{key}" if clash else key: x for at, each in enumerate(stages) for key, x in each.items()}
 
     with ExitStack() as closing:
-        return open_newest(files.as_path(folder), AllRanks(Ranks([], _CPU), _CPU, "read_weights"), closing, read)
+        return open_newest(files.as_path(folder), AllRanks(Ranks([], _CPU), _CPU, "read_weights"), closing, read, set())
 
 
 def _is_needed(section: str) -> bool:

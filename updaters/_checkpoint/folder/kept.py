@@ -7,7 +7,7 @@ an empty file, `updaters-<token>-<its place in the order>.order`.
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -54,13 +54,18 @@ def mark_as_newest(root: Path, folder: Path, token: str) -> None:
         files.file_of(folder, token, f"-{last + 1}.order").touch()
 
 
-def prune(root: Path, keep: int) -> None:
-    """Delete the older ones, and what was left by saves that began before the newest and were never completed."""
+def prune(root: Path, keep: int, damaged: Collection[Path]) -> None:
+    """Delete the older ones, and what was left by saves that began before the newest and were never completed.
+
+    Those that are known to be `damaged` do not count among the ones to keep.
+    """
     whole = [each for each in newest_first(root) if each != root and _marks(each)]
     unfinished = [each for each in _subfolders(root) if files.files_by_token(each) and not files.has_checkpoint(each)]
     newest = _place(whole[0]) if whole else 0
     overtaken = [each for each in unfinished if max(_marks(each).values(), default=0) < newest]
-    for folder in (*whole[keep:], *overtaken):
+    staying = [each for each in whole if each not in damaged][:keep]
+    older = whole[whole.index(staying[-1]) + 1 :] if len(staying) == keep else []
+    for folder in (*older, *overtaken):
         files.remove(folder)
 
 

@@ -34,7 +34,7 @@ class Checkpoint(NamedTuple):
 
 
 @contextmanager
-def opened(root: Path, ranks: AllRanks, parameters: Parameters) -> Iterator[Checkpoint]:
+def opened(root: Path, ranks: AllRanks, parameters: Parameters, damaged: set[Path]) -> Iterator[Checkpoint]:
     """The newest checkpoint that is whole. Its tensors can be read in this block."""
     entries = ranks.run(lambda: Entries(parameters))
 
@@ -53,7 +53,7 @@ def opened(root: Path, ranks: AllRanks, parameters: Parameters) -> Iterator[Chec
         return Checkpoint(subject, load, entries, elsewhere, random, _read_extra(reader, ranks))
 
     with ExitStack() as closing:
-        reader, checkpoint = open_newest(root, ranks, closing, verified)
+        reader, checkpoint = open_newest(root, ranks, closing, verified, damaged)
         yield checkpoint
     if _has_moved(reader, ranks) and "extra" in map(_section, reader.differing()):
         warn(

@@ -17,8 +17,10 @@ T = TypeVar("T")
 _TRIES = 20
 
 
-def open_newest(root: Path, ranks: AllRanks, closing: ExitStack, verified: Callable[[Reader], T]) -> T:
-    """What `verified` returns for the first checkpoint in which it finds no damage."""
+def open_newest(
+    root: Path, ranks: AllRanks, closing: ExitStack, verified: Callable[[Reader], T], damaged: set[Path]
+) -> T:
+    """What `verified` returns for the first checkpoint in which it finds no damage. The others join `damaged`."""
     errors: list[ValueError] = []
     folders, tries = _listed(root, ranks), _TRIES
     while len(errors) < len(folders):
@@ -30,6 +32,7 @@ def open_newest(root: Path, ranks: AllRanks, closing: ExitStack, verified: Calla
             result = verified(reader)
         except (Damaged, FileNotFoundError) as error:
             closing.close()
+            damaged.add(folder)
             errors.append(ValueError(f"The checkpoint in {folder} is damaged: {error}."))
             if tries and (now := _listed(root, ranks)) != folders:  # Another process has saved, and pruned this one.
                 folders, errors, tries = now, [], tries - 1

@@ -4,7 +4,6 @@ import ctypes
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._ranks.ranks import Ranks
-from .store import Mailbox, default_store, error_of, failure_of, wait_for_all
+from .store import Mailbox, default_store, error_of, failure_of, timeout_of, wait_for_all
 
 T = TypeVar("T")
 
@@ -25,7 +24,8 @@ class AllRanks:
         self._levels, self.device = [each for each in (ranks, ranks.stages) if each and each.many], device
         self.per_stage, self.stages = ranks.count, ranks.stages.count if ranks.stages else 1
         self.count = self.per_stage * self.stages
-        for group in (group for level in self._levels for group in level.groups):
+        self._groups = [group for level in self._levels for group in level.groups]
+        for group in self._groups:
             wait_for_all(group, action)
         tokens = self.gather(token := uuid.uuid4().hex)
         self.position, self.token = tokens.index(token), tokens[0]
@@ -71,8 +71,9 @@ class AllRanks:
         if self.count > 1 and dist.is_initialized():
             store = default_store()
         elif self.count > 1:
-            (store := dist.FileStore(str(file), -1)).set_timeout(timedelta(minutes=30))
-        return Mailbox(store, self.token, self.position, self.count)
+            store = dist.FileStore(str(file), -1)
+        timeout = max(map(timeout_of, self._groups), default=1800.0)
+        return Mailbox(store, self.token, self.position, self.count, timeout)
 
     def _gather_bytes(self, level: Ranks, data: bytes) -> Sequence[bytes]:
         longest = int(self._gather_words(level, torch.tensor([len(data)], dtype=torch.int32)).max())

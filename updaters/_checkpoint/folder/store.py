@@ -4,7 +4,10 @@ A collective that one rank makes alone would be paired with whatever the others 
 """
 
 import json
+import sys
+import threading
 import time
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -35,34 +38,58 @@ def error_of(failure: Failure) -> Exception:
 
 
 def wait_for_all(group: "dist.ProcessGroup", action: str) -> None:
-    """Return once all the group's ranks have made this call. One may be as late as the job's timeout allows."""
-    store = dist.PrefixStore("updaters", dist.distributed_c10d._get_process_group_store(group))
-    members, mine = dist.get_process_group_ranks(group), f"calls/{dist.get_rank()}"
-    call = store.add(mine, 1)
-    if store.add(arrived := f"arrived/{call}", 1) == len(members):
-        store.set(f"complete/{call}", "")
+    """Return once all the group's ranks have made this call. One may be as late as the group's timeout allows.
 
-    def all_here() -> bool:
-        return store.check([f"complete/{call}"])
+    The first rank announces a meeting, the others sign up for it, and it lets each go. All names are new, since a
+    store can outlive a job that is restarted.
+    """
+    store = dist.PrefixStore("updaters", dist.distributed_c10d._get_process_group_store(group))
+    first, *others = dist.get_process_group_ranks(group)
+    rank, name, meeting = dist.get_rank(), uuid.uuid4().hex, ""
+
+    def all_have_signed() -> bool:
+        return store.check([f"{name}/{other}" for other in others])
+
+    def may_go() -> bool:
+        nonlocal meeting
+        announced = store.get("meeting").decode() if store.check(["meeting"]) else ""
+        if announced not in ("", meeting):
+            store.set(f"{announced}/{rank}", name)
+            meeting = announced
+        return store.check([f"go/{name}"])
 
     def waiting() -> str:
-        late = [str(rank) for rank in members if store.add(f"calls/{rank}", 0) < call]
+        late = [str(x) for x in others if not store.check([f"{meeting}/{x}"])] if meeting else []
         return (
-            f"{action}() on rank {dist.get_rank()} waits for rank {some_of(late, 8)}, which has not called it. Every "
-            "rank must, after the same update, so remove any `if rank == 0` around it. A signal's handler should call "
-            "request_stop() instead."
+            f"{action}() on rank {rank} waits for rank {some_of(late or [str(first)], 8)}, which has not called it. "
+            "Every rank must, after the same update, so remove any `if rank == 0` around it. A signal's handler "
+            "should call request_stop() instead."
         )
 
+    is_done, limit = all_have_signed if rank == first else may_go, timeout_of(group)
+    if rank == first:
+        store.set("meeting", meeting := name)
     try:
-        limit = default_store().timeout.total_seconds()
-        if not _poll(all_here, min(PATIENCE, limit / 2)):
+        if not _poll(is_done, min(PATIENCE, limit / 2)):
             warn(f"{waiting()} If that rank is only late, all is well.")
-            if not _poll(all_here, limit):
+            if not _poll(is_done, limit):
                 raise RuntimeError(waiting())
-    except BaseException:
-        store.add(mine, -1)
-        store.add(arrived, -1)
-        raise
+        if rank == first:
+            for signature in [store.get(f"{name}/{other}") for other in others]:
+                store.set(f"go/{signature.decode()}", "")
+    finally:
+        if rank == first:
+            store.set("meeting", "")
+        else:
+            store.delete_key(f"go/{name}")
+            store.delete_key(f"{meeting}/{rank}")
+
+
+def timeout_of(group: Any) -> float:
+    """In seconds. Not every backend tells its own."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    return dist.default_pg_timeout.total_seconds()
 
 
 def default_store() -> Any:
@@ -72,9 +99,9 @@ def default_store() -> Any:
 class Mailbox:
     """Carries plain values between the first rank and each of the others. One rank alone needs no `store`."""
 
-    def __init__(self, store: Any, token: str, position: int, count: int) -> None:
+    def __init__(self, store: Any, token: str, position: int, count: int, timeout: float) -> None:
         self._store, self._position, self._count = store, position, count
-        self._token, self._round = token, 0
+        self._token, self._round, self._timeout = token, 0, timeout
 
     def ask_first(self, work: Callable[[], Any], decide: Callable[[Iterator[Any]], list[Any]]) -> Any:
         """The first rank gives `decide` each rank's result of `work()`, and each rank gets its item of the answer.
@@ -126,14 +153,24 @@ class Mailbox:
         self._store.set(self._key(way, position), zlib.compress(json.dumps([value, failure]).encode(), 1))
 
     def _receive(self, way: str, position: int, patience: int = 1) -> bytes:
-        key, limit = self._key(way, position), patience * self._store.timeout.total_seconds()
-        if not _poll(lambda: self._store.check([key]), limit):
-            silent = position if way == "from" else 0
-            raise RuntimeError(f"The save has heard nothing from rank {silent} for {limit:.0f} s. It may have died.")
+        key, start = self._key(way, position), time.monotonic()
+
+        def is_over() -> bool:
+            return self._store.check([key]) or (_has_crashed() and time.monotonic() - start > PATIENCE)
+
+        _poll(is_over, patience * self._timeout)
+        if not self._store.check([key]):
+            silent, seconds = position if way == "from" else 0, time.monotonic() - start
+            raise RuntimeError(f"The save has heard nothing from rank {silent} for {seconds:.0f} s. It may have died.")
         letter = self._store.get(key)
         with suppress(dist.DistError):  # The first rank has waited for this, and may be gone before the reply.
             self._store.delete_key(key)
         return letter
+
+
+def _has_crashed() -> bool:
+    """Whether the program has ended in an exception, as after another rank's death, and waits only for this thread."""
+    return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
 
 
 def _opened(letter: bytes) -> Any:

@@ -35,7 +35,9 @@ Place = tuple[int, int, int]
 class Writer:
     """One save to `folder`, which is `root` or, with `keep`, lies in it. After an error the old checkpoint stays."""
 
-    def __init__(self, root: Path, folder: Path, keep: int | None, ranks: AllRanks) -> None:
+    def __init__(self, root: Path, folder: Path, keep: int | None, ranks: AllRanks, damaged: set[Path]) -> None:
+        """`damaged` are the checkpoints that a load has had to pass over."""
+        self._damaged = damaged
         self._root, self._folder, self._keep, self._ranks = root, folder, keep, ranks
 
     def write(self, mine: WriteItems, background: Background | None) -> "Future[Path] | None":
@@ -48,14 +50,14 @@ class Writer:
             sources = self._mailbox.ask_first(lambda: list(mine.items.values()), self._make_plan)
             values = {key: mine.values[key] for key in sources}
             if background is None:
-                places = ranks.run(lambda: self._write_file(values.values()))
+                places = ranks.run(lambda: self._write_file(values[key] for key in sources))
                 self._mailbox.ask_first(lambda: places, self._commit)
             else:
                 copies = ranks.run(lambda: _copied(values, background))
         if background is None:
             self._tidy()
             return None
-        return background.start(lambda: self._write_in_thread(copies))
+        return background.start(lambda: self._write_in_thread([copies[key] for key in sources]))
 
     def _write_in_thread(self, values: list[Tensor | bytes]) -> Path:
         with self._cleared_away():
@@ -95,10 +97,11 @@ class Writer:
             with self._explained():
                 older = files.files_by_token(self._folder).keys() - {contents.token}
                 files.commit(self._folder, contents)
+            self._damaged.discard(self._folder)
             try:
                 files.sweep(self._folder, older)
                 if self._keep:
-                    kept.prune(self._root, self._keep)
+                    kept.prune(self._root, self._keep, self._damaged)
             except OSError as error:  # The save has succeeded, and the next one tries again.
                 logger.warning("An older checkpoint in %s could not be deleted: %s", self._root, error)
         return [None] * self._ranks.count
@@ -153,11 +156,11 @@ class _Summing:
         return self._file.write(data)
 
 
-def _copied(values: dict[str, Tensor | bytes], background: Background) -> list[Tensor | bytes]:
+def _copied(values: dict[str, Tensor | bytes], background: Background) -> dict[str, Tensor | bytes]:
     tensors = {key: x for key, x in values.items() if isinstance(x, Tensor)}
     copies = background.copy_to_host({key: x for key, x in tensors.items() if not is_opaque(x)})
     pickled = {key: encode(x, key) for key, x in tensors.items() if key not in copies}
-    return list((values | copies | pickled).values())
+    return values | copies | pickled
 
 
 def _on_host(tensor: Tensor) -> Tensor:
