@@ -91,24 +91,6 @@ def broadcast(sends: Iterable[tuple[int, list[Tensor]]], group: "dist.ProcessGro
     in_place.wait()
 
 
-def can_swap(group: "dist.ProcessGroup", device: torch.device) -> bool:
-    """From one rank to another, gloo can send only what is on the CPU."""
-    return group.size() == 2 and (device.type == "cpu" or f"{device.type}:nccl" in dist.get_backend_config(group))
-
-
-def swap(turns: Iterable[tuple[list[Tensor], list[Tensor]]], group: "dist.ProcessGroup", device: torch.device) -> None:
-    """For two ranks. In each turn a bucket goes out and another comes in. Broadcasts would use half of the link."""
-    flight, message = InFlight(1), partial(dist.P2POp, group=group, group_peer=1 - group.rank())
-    for mine, theirs in turns:
-        sent, received = _flatten(mine, device), _room_for(theirs, device)
-        # The receiving comes first, or gloo would tell the other rank that it may send only after its own bucket.
-        both = [message(dist.irecv, received.view(torch.uint8)), message(dist.isend, sent.view(torch.uint8))]
-        *others, last = dist.batch_isend_irecv(both)
-        unpack = partial(_unpack, theirs, received, changed=True), partial(_unpack, mine, sent, changed=False)
-        flight.add(last, *(work.wait for work in others), *unpack)
-    flight.wait()
-
-
 def free(buffer: Tensor) -> None:
     """The backend's thread may hold on to the tensor, whose memory would then stand beside the next bucket's."""
     buffer.untyped_storage().resize_(0)

@@ -20,7 +20,7 @@ from .._base.tensors import PLAIN, map_tensors, overlapping
 from .._weights.parameters import Parameters
 from .._weights.placement import Placement
 from .._weights.storage import WeightStorage
-from .buckets import broadcast, buckets, can_swap, swap
+from .buckets import broadcast, buckets
 from .reducer import Reducer
 
 _REFUSALS = {
@@ -44,7 +44,7 @@ class Owners(Placement):
         self._reducer, self._optimizers, self._device, self._forced = reducer, optimizers, device, forced
         self._group: Any = reducer.group
         self._rank, self._count = dist.get_rank(self._group), reducer.ranks.count
-        self._route: tuple[Sequence[WeightStorage], list[list[list[Tensor]]]] = (), []  # Each owner's buckets.
+        self._route: tuple[Sequence[WeightStorage], list[tuple[int, list[Tensor]]]] = (), []
 
     def assign(self, params: Sequence[Sequence[Tensor]], name_of: Callable[[Tensor], str]) -> None:
         params = [[x for x in each if not is_opaque(x) and self._reducer.is_replicated(x)] for each in params]
@@ -91,14 +91,10 @@ class Owners(Placement):
             for storage in storages:
                 owned[self._owner(storage.param)].append(storage.param)
             limit = bucket_bytes(storages)
-            self._route = storages, [list(buckets(owned[rank], limit=limit)) for rank in range(self._count)]
-        sends, swapped = self._route[1], 0
-        if can_swap(self._group, self._device):
-            swapped = min(map(len, sends))
-            swap(zip(sends[self._rank], sends[1 - self._rank], strict=False), self._group, self._device)
-        # The owners take turns, so that no link waits while another is busy.
-        turns = zip_longest(*(each[swapped:] for each in sends))
-        broadcast(((rank, x) for turn in turns for rank, x in enumerate(turn) if x), self._group, self._device)
+            # The owners take turns, so that a link carries weights in both directions at once.
+            turns = zip_longest(*(buckets(owned[rank], limit=limit) for rank in range(self._count)))
+            self._route = storages, [(rank, each) for turn in turns for rank, each in enumerate(turn) if each]
+        broadcast(self._route[1], self._group, self._device)
 
     def fetch(self, storage: WeightStorage, read: Callable[[], Any]) -> Any:
         if (owner := self._owner(storage.param)) is None:
