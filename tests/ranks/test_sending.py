@@ -144,6 +144,39 @@ def test_gradients_travel_in_the_models_dtype_and_add_up_in_float32(two):
     two(on_ranks_precision)
 
 
+def on_ranks_evaluation_under_no_sync():
+    model, rank, events = Chain(1), dist.get_rank(), []
+    updater = build(model, accum_steps=4)
+    with sending(events):
+        for grad_mode in (torch.no_grad, torch.enable_grad):
+            if rank == 0:
+                with updater.no_sync(), grad_mode():
+                    model([0])
+            updater.apply(model([0]))
+        with updater.no_sync():
+            outputs = model([0])
+        updater.apply(outputs * 2)
+    assert len(events) == 2
+
+
+def test_no_sync_holds_back_only_a_loss_that_comes_from_its_block(two):
+    two(on_ranks_evaluation_under_no_sync)
+
+
+def on_ranks_uneven_windows():
+    """Rank 1 has a micro-batch more, which it holds back."""
+    updater = build(Weights(torch.zeros(2)), reduction="sum")
+    if dist.get_rank():
+        with updater.no_sync():
+            updater.apply(updater.model(4.0), accumulate=True)
+    push(updater, 1.0)
+    assert values(updater.model.w[0]) == [-3.0, -3.0]
+
+
+def test_a_rank_may_hold_back_micro_batches_that_the_others_lack(two):
+    two(on_ranks_uneven_windows)
+
+
 def on_ranks_with_nothing():
     """One tensor, so one rank owns nothing. It must still report, skip and name what the other does."""
     with no_warnings():

@@ -101,7 +101,7 @@ class Accumulator:
     ) -> None:
         """Run one backward pass into the window, which `ends` with it or not."""
         window, halves = self.window, self.parameters.halves
-        self.reducer.before_backward(ends)
+        self.reducer.before_backward(loss, ends)
         if weight is not None:
             self._rescale_for(weight, backend, agree=self.reducer.will_reduce())
         # Half gradients need a float32 sum only where there are several.

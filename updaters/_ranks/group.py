@@ -34,7 +34,8 @@ class GroupReducer(Reducer):
         self._communicates = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._sends = False  # Whether the coming backward pass does, or after it, whether it did.
         self._held = False  # Whether the window has micro-batches that were not sent.
-        self._muted, self._muted_forward = 0, False
+        self._muted = 0
+        self._muted_nodes: list[range] = []  # The numbers of the autograd nodes that `no_sync` blocks have made.
 
     @torch.inference_mode()  # Some buffer may have been made in it.
     def start(self, parameters: Parameters, ema: nn.Module | None) -> None:
@@ -63,15 +64,16 @@ class GroupReducer(Reducer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """It holds back the backward passes inside the block, or else the first one after it."""
-        self._muted, self._muted_forward = self._muted + 1, self._muted_forward or torch.is_grad_enabled()
+        """It holds back the backward passes inside the block, and the next if its graph was begun in the block."""
+        self._muted, first = self._muted + 1, torch._C._autograd._get_sequence_nr()
         try:
             yield
         finally:
             self._muted -= 1
+            self._muted_nodes.append(range(first, torch._C._autograd._get_sequence_nr()))
 
-    def before_backward(self, ends: bool) -> None:
-        muted, self._muted_forward = self._muted or self._muted_forward, False
+    def before_backward(self, loss: Tensor, ends: bool) -> None:
+        muted, self._muted_nodes = self._muted or any(_reaches(loss, each) for each in self._muted_nodes if each), []
         if self._sender is not None:
             self._sender.open(self.shows_gradients)
             self._sends = (ends or self._sender.to_owners) and not muted
@@ -104,9 +106,21 @@ class GroupReducer(Reducer):
         return Scattered() if self._sender is None else self._sender.deliver(self.shows_gradients)
 
     def reset(self, failed: bool) -> None:
-        self._sends = self._held = False
+        self._sends, self._held, self._muted_nodes = False, False, []
         if self._sender is not None:
             self._sender.reset()
+
+
+def _reaches(loss: Tensor, numbers: range) -> bool:
+    """Whether its graph has a node with one of these numbers. A node's inputs have lower numbers than itself."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and node._sequence_nr() >= numbers.start:
+            if node._sequence_nr() in numbers:
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 def _can_copy(tensor: Tensor) -> bool:

@@ -71,7 +71,7 @@ class Reducer:
     def no_sync(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def before_backward(self, ends: bool) -> None:
+    def before_backward(self, loss: Tensor, ends: bool) -> None:
         """A backward pass is about to run, which `ends` its window or not."""
 
     def will_reduce(self) -> bool:
