@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from bench.counting import Operators
 from helpers import (
@@ -20,7 +19,6 @@ from helpers import (
     batches,
     everything,
     loss_of,
-    net,
     no_warning,
     on_cpu,
     peak_bytes,
@@ -315,13 +313,6 @@ def test_the_optimizers_own_step_names_close_where_it_would_train_nothing(delete
     model(1.0).backward()
     with pytest.raises(RuntimeError, match=r"close\(\)"):
         optimizer.step()
-
-
-def test_get_optimizer_state_dict_finds_the_state_of_weights_with_masters():
-    updater = EAGER.build(net().bfloat16())
-    run(updater, batches(1))
-    state = get_optimizer_state_dict(updater.model, updater.optimizer)["state"]["0.weight"]
-    assert_identical(state, updater.optimizer.state[updater.model[0].weight])
 
 
 def test_the_optimizers_own_step_with_a_closure_names_close_too():

@@ -54,7 +54,7 @@ class Parameters:
         """Each once, in the model's order, which is the same on all ranks. Tensors outside the model come last."""
         self.halves: list[WeightStorage] = []
         """Those whose gradients add up in float32, apart from the parameter's own."""
-        self.masters = Masters(optimizers, runs_ahead, self.refresh)
+        self.masters = Masters(optimizers, runs_ahead)
         self.remote: list[WeightStorage] = []
         """Those that another rank owns."""
         self.trained: list[WeightStorage] = []
@@ -173,7 +173,7 @@ class Parameters:
         """Give the optimizers back as plain torch would have them. Nothing is trained from here on."""
         for cls, alike in _by_class(self._everyone()).items():
             cls.detach(alike, self.optimizers)
-        unwrap_methods(self.masters)
+        unwrap_methods(self)
         for optimizer in self.optimizers:
             give_counters_back(optimizer)
         for storage in self._everyone():  # They stay, since the report knows parameters by them.
@@ -280,7 +280,7 @@ class Parameters:
         for cls, alike in _by_class(storages).items():
             cls.attach(alike, self.optimizers)
             if cls is MasterStorage:
-                wrap_methods(self.masters)
+                wrap_methods(self)
 
     def _index(self) -> None:
         self._class_by_id = dict(zip(map(id, self.optimizers), self._served, strict=True))

@@ -1,7 +1,7 @@
 """All the masters of a run: taking in writes to the model, and lending them to the optimizer's own code."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -25,8 +25,8 @@ _WORTH_A_VIEW = 2**13
 class Masters:
     """The optimizers hold the model's own parameters, except while the masters are `lent` to them."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], runs_ahead: bool, refresh: Callable[[], None]) -> None:
-        self.optimizers, self._runs_ahead, self.refresh = optimizers, runs_ahead, refresh
+    def __init__(self, optimizers: Sequence[Optimizer], runs_ahead: bool) -> None:
+        self.optimizers, self._runs_ahead = optimizers, runs_ahead
         self.storages: list[MasterStorage] = []
         """Those that this rank keeps, also if they have left their optimizer and may come back."""
         self.remote: list[MasterStorage] = []

@@ -6,7 +6,7 @@ dtype. So each such method is wrapped, and finds the masters in the parameters' 
 
 import inspect
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -21,24 +21,31 @@ from .masters import Masters
 from .storage import widen_state
 
 
-def wrap_methods(masters: Masters) -> None:
-    for optimizer in optimizers_in(masters.optimizers):
+class HasMasters(Protocol):
+    masters: Masters
+
+    def refresh(self) -> None: ...
+
+
+def wrap_methods(owner: HasMasters) -> None:
+    for optimizer in optimizers_in(owner.masters.optimizers):
         added = {name for name, _ in inspect.getmembers(type(optimizer), inspect.isfunction)} - set(dir(Optimizer))
         calls = dict.fromkeys(added, _call) | {"state_dict": _save, "load_state_dict": _load}
         for name, call in calls.items():
             if not name.startswith("_") and inspect.isfunction(inspect.getattr_static(type(optimizer), name, None)):
-                wrap(optimizer, name, masters, partial(_unless_busy, call))
+                wrap(optimizer, name, owner, partial(_unless_busy, call))
 
 
-def unwrap_methods(masters: Masters) -> None:
-    for optimizer in optimizers_in(masters.optimizers):
-        unwrap_all(optimizer, masters)
+def unwrap_methods(owner: HasMasters) -> None:
+    for optimizer in optimizers_in(owner.masters.optimizers):
+        unwrap_all(optimizer, owner)
 
 
-def _unless_busy(call: Around, masters: Masters, method: "partial[Any]") -> Any:
+def _unless_busy(call: Around, owner: HasMasters, method: "partial[Any]") -> Any:
+    masters = owner.masters
     if masters.busy:
         return _call_on_copies(masters, method) if masters.shows_average and call is _call else method()
-    masters.refresh()  # A layer may have been thawed or added.
+    owner.refresh()  # A layer may have been thawed or added.
     return call(masters, method)
 
 
