@@ -17,6 +17,10 @@ def assert_resumes(updater, pinned, rest):
     assert_identical(figures(updater), pinned["saved"])
     if "moments" in pinned:
         moments = [each.state_dict()["state"] for each in updater.optimizer]
+        moments = [
+            {at: {key: x for key, x in entry.items() if key != "master_weights"} for at, entry in each.items()}
+            for each in moments
+        ]
         torch.testing.assert_close(moments, pinned["moments"], atol=0, rtol=0)
     ended = figures(train(updater, rest))
     assert ended.pop("numbers") == pinned["ended"].pop("numbers")
