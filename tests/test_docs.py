@@ -37,10 +37,16 @@ def test_docstring_examples_run():
     assert (failed, attempted > 0) == (0, True)
 
 
+def sections(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_resolve_and_every_module_and_public_name_is_documented():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists() and (not section or section in sections(target)), f"{page.name}: {name}#{section}"
     reference, architecture = ((ROOT / "docs" / name).read_text() for name in ("reference.md", "architecture.md"))
     assert [name for name in updaters.__all__ if not re.search(rf"`{name}\b", reference)] == []
     parts = [each.name + ("/" if each.ispkg else ".py") for each in pkgutil.iter_modules(updaters.__path__)]
