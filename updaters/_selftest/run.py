@@ -53,6 +53,7 @@ class _Trainer:
         names = {each: name for name, each in self._model.named_parameters()}
         self._names = [names[tensor] for _, tensor in self._stepped()]
         scaler = {"init_scale": problem.INIT_SCALE, "growth_interval": problem.GROWTH_INTERVAL}
+        scaler["backoff_on_bad_loss"] = True  # The window that overflows has an infinite loss too.
         self.updater: Updater = case.updater(
             self._wrapped,
             self._optimizers,
