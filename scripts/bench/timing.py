@@ -94,8 +94,8 @@ def check_agreement(initial: nn.Module, contenders: dict[str, Contender], exact:
 
     def figures(contender: Contender) -> dict[str, Tensor]:
         tensors, state = contender.optimizer.param_groups[0]["params"], contender.optimizer.state
-        precise = contender.optimizer.state_dict().get("master_weights")  # An updater keeps them beside the optimizer.
-        found = {"weights": moved(precise.values() if precise else tensors)}
+        saved = contender.optimizer.state_dict()["state"]  # With an updater's masters.
+        found = {"weights": moved(saved.get(at, {}).get("master_weights", x) for at, x in enumerate(tensors))}
         if exact:
             found["moments"] = nn.utils.parameters_to_vector(state[tensor]["exp_avg"] for tensor in tensors)
         if contender.ema is not None:

@@ -28,9 +28,10 @@ def refusing(subject: str) -> Iterator[None]:
         yield
     except Exception as error:
         reason = str(error) if isinstance(error, ValueError) else repr(error)
+        # What follows a semicolon is a fix of its own.
+        fix = "" if "; " in reason else " Build the run as it was when it was saved, and make changes after loading."
         raise ValueError(
-            f"{subject} does not fit this updater: {reason.rstrip('.')}. Nothing was loaded. Build the model, the "
-            "optimizer and the updater as in the run that saved it, and make changes after loading."
+            f"{subject} does not fit this updater: {reason.rstrip('.')}. Nothing was loaded.{fix}"
         ) from error
 
 

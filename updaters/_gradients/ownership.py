@@ -47,10 +47,10 @@ class WindowGradients:
         now = gradient_versions(self._parameters.grad_owners)
         if not is_open and now and not self._are_zeros():
             raise RuntimeError(
-                "The parameters have gradients from elsewhere, which would join this update. If another loss runs "
-                "through this model, as in a GAN, give its apply() or backward() inputs= with that loss's own "
-                "parameters. To drop the gradients, call reset(). To update from backward passes of your own, call "
-                "apply_gradients() in the place of apply()."
+                "The parameters have gradients from elsewhere, which would join this update. Remove any "
+                "loss.backward() before apply(). If another loss runs through this model, as in a GAN, use detach() "
+                "or give its apply() inputs= with that loss's own parameters. To drop the gradients, call reset(). To "
+                "update from backward passes of your own, call apply_gradients() in the place of apply()."
             )
         if self._left is not None and now != self._left and not self._were_moved(now):
             raise RuntimeError(

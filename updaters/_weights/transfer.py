@@ -210,7 +210,9 @@ class Import:
             problem = f"is {value.dtype}, and the model's is {target.dtype}"
         else:
             return
-        raise ValueError(f"{key} in state {problem}, so nothing was imported. Mend it, or drop it with strict=False.")
+        raise ValueError(
+            f"{key} in state {problem}, so nothing was imported. Mend it, or delete that key and pass strict=False."
+        )
 
 
 def edit_weights(parameters: Parameters, fn: Callable[[str, Tensor], object]) -> None:

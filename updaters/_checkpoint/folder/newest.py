@@ -44,7 +44,7 @@ def open_newest(
             return result
     if not errors:
         raise FileNotFoundError(f"No save was ever completed in {root}. Pass the folder that updater.save() got.")
-    raise ValueError(f"{errors[0]} Nothing was loaded. Copy it again, or load an earlier checkpoint.")
+    raise ValueError(f"{' '.join(map(str, errors))} Nothing was loaded. Restore the files from a copy.")
 
 
 def _listed(root: Path, ranks: AllRanks) -> list[Path]:
