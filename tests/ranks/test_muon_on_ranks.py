@@ -11,7 +11,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench import muon as benchmark
-from bench.sharded import Collectives
 from helpers import Spy, Weights, assert_identical, push
 from joined import sharded
 from updaters import Average, Updater, UpdaterCuda, UpdaterCudaWithScaler
@@ -108,12 +107,13 @@ def on_ranks_work(bucket, exchanges):
         patch.setattr(stacks, "_BUCKET", bucket)
         updater = train(build(sharded(Weights(*matrices(0, shapes))), watch_every=1), [1], shapes)
     give_gradients(updater.model, 2, shapes)
+    seen = []
     with (
-        Collectives() as seen,
+        Spy(lambda name, _: seen.append(name)),
         Spy(lambda name, given: products.append(given["self"].shape) if name == "aten.bmm.default" else None),
     ):
         updater.apply_gradients()
-    assert sum(name.startswith("alltoall") for name, _ in seen.calls) == exchanges
+    assert sum(name.startswith("c10d.alltoall") for name in seen) == exchanges
     costs = [None, None]
     dist.all_gather_object(costs, sum(count * size**3 for count, size, _ in products) // 5)
     assert sorted(costs) == ([4096, 4096] if exchanges == 2 else [2048, 6144])
