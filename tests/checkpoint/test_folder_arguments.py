@@ -63,13 +63,13 @@ def test_a_background_save_is_the_run_as_it_was_at_the_call(kind, tmp_path, gate
 def test_the_copy_is_used_again_and_freed_by_close(kind, tmp_path):
     updater = train(build(kind), DATA[:1])
     updater.save(tmp_path, {"x": torch.ones(2)}, background=True)
-    copies = dict(updater._run.background._copies)
+    copies = dict(updater._run.notes.background._copies)
     train(updater, DATA[1:2]).save(tmp_path, {"x": torch.ones(3)}, background=True)
-    assert [key for key, x in updater._run.background._copies.items() if x is not copies[key]] == ["extra.x"]
+    assert [key for key, x in updater._run.notes.background._copies.items() if x is not copies[key]] == ["extra.x"]
     assert kind.device != "cuda" or copies["model.up.weight"].is_pinned()
     assert copy.deepcopy(updater.load(tmp_path))["x"].shape == (3,)
     updater.close()
-    assert not updater._run.background._copies
+    assert not updater._run.notes.background._copies
 
 
 @pytest.mark.parametrize("call", ["save", "load", "close"])

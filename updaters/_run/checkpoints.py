@@ -44,7 +44,7 @@ def save(
             check_count("keep", keep)
         path = files.as_path(folder)
         _check_gradients(run, run.ranks.many or run.ranks.stages is not None)
-        run.background.wait()
+        run.notes.background.wait()
         return path
 
     def make_tree() -> State:
@@ -64,9 +64,9 @@ def save(
             with run.access():
                 path = root if keep is None else kept.subfolder(root, ranks.gather(run.post_step.num_updates)[0])
                 items = write_items(make_tree, run.parameters, ranks)
-                writer = Writer(root, path, keep, ranks, run.damaged)
-                run.saved_to_stop |= run.post_step.should_stop
-                return writer.write(items, run.background if background else None)
+                writer = Writer(root, path, keep, ranks, run.notes.damaged)
+                run.notes.saved_to_stop |= run.post_step.should_stop
+                return writer.write(items, run.notes.background if background else None)
         finally:
             run.device.set_random_state(random["devices"])  # On XLA, each graph that was run has moved the seed.
 
@@ -80,7 +80,7 @@ def load(run: Run, folder: object, strict: bool, options: str | None) -> Any:
         if options is not None:
             check_choice("options", options, ("saved", "built"))
         path = files.as_path(folder)
-        run.background.wait()
+        run.notes.background.wait()
         return path
 
     def check_random() -> None:
@@ -92,13 +92,13 @@ def load(run: Run, folder: object, strict: bool, options: str | None) -> Any:
     with hold_signals():
         ranks = AllRanks(run.ranks, run.torch_device, "load")
         root = ranks.run(checked_path)
-        with run.access(loads=True), opened(root, ranks, run.parameters, run.damaged) as checkpoint:
+        with run.access(loads=True), opened(root, ranks, run.parameters, run.notes.damaged) as checkpoint:
             ranks.run(check_random)
             checkpoint.load.options = options
             parts = folder_parts(run, checkpoint.entries, checkpoint.elsewhere)
             load_parts(parts, checkpoint.load, strict, checkpoint.subject, run.note_load, ranks.run)
-        if run.saved_to_stop:  # A request that no save has answered must outlast a rollback.
-            run.saved_to_stop = run.stop_requested = False
+        if run.notes.saved_to_stop:  # A request that no save has answered must outlast a rollback.
+            run.notes.saved_to_stop = run.stop_requested = False
             run.post_step.forget_stop()
         if checkpoint.random is not None:
             run.device.launch()
@@ -123,9 +123,9 @@ def folder_parts(run: Run, entries: Entries, elsewhere: frozenset[str] = frozens
     return {
         "model": Model(run.parameters, entries, elsewhere),
         "ties": Ties(entries),
-        "trained": Trained(run.ever_trained, run.parameters, entries),
+        "trained": Trained(run.notes.ever_trained, run.parameters, entries),
         **run.parts(per_rank=True),
-        "options": Options(run.built, run.parameters),
+        "options": Options(run.notes.built, run.parameters),
     }
 
 
@@ -154,7 +154,7 @@ def load_state(run: Run, state: Mapping[str, Any], strict: bool, num_updates: in
         load_parts(run.parts(per_rank=False), loading, strict, "state", run.note_load)
         if run.post_step.num_updates:  # Without any state, nothing shows which of its parameters one has trained.
             stateless = [each for each in run.optimizers if not any(getattr(each, "state", {}).values())]
-            run.ever_trained.add(optimizer_params(stateless))
+            run.notes.ever_trained.add(optimizer_params(stateless))
         if num_updates is not None:
             run.post_step.set_count(int(num_updates), run.fields.scheduler)
 
@@ -173,7 +173,7 @@ def _check_gradients(run: Run, many: bool) -> None:
 
 
 def _check_thread(run: Run) -> None:
-    if run.thread != threading.get_ident() and run.thread in [each.ident for each in threading.enumerate()]:
+    if run.notes.thread != threading.get_ident() and run.notes.thread in [each.ident for each in threading.enumerate()]:
         raise RuntimeError(
             "save() was called from another thread than the one that trains, so it could mix two updates. Call "
             "save(folder, background=True) in that one, which writes in a thread of its own."

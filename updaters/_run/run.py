@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,11 +17,9 @@ from .._base.optimizers import needs_closure
 from .._base.parts import Part
 from .._base.signals import hold_signals
 from .._base.warnings import Warner
-from .._checkpoint.folder.background import Background
+from .._checkpoint.notes import CheckpointNotes
 from .._checkpoint.optimizers import Optimizers
-from .._checkpoint.options import Built
 from .._checkpoint.stateful import ScalerState, SchedulerStates, Stateful
-from .._checkpoint.trained import EverTrained
 from .._checkpoint.weights import MasterWeights, Storages
 from .._devices.eager import Device
 from .._gradients.accumulator import Accumulator
@@ -89,15 +86,10 @@ class Run:
         self.post_step = PostStep(self.monitor, optimizers, place)
         self.accumulator = Accumulator(parameters, reducer, place)
         self.accumulator.first_pass.expects_float16 = uses_float16(fields.precision, module, optimizers)
-        self.idle_clip_fn = self.stop_requested = self.saved_to_stop = False
-        self.built, self.ever_trained = Built(optimizers, fields.scheduler), EverTrained(parameters)
-        self.background = Background()
-        self.damaged: set[Path] = set()
-        """The checkpoints that a load has had to pass over."""
+        self.idle_clip_fn = self.stop_requested = False
+        self.notes = CheckpointNotes(parameters, fields.scheduler)
         self.shown_average: int | None = None
         """The one that the model holds inside `averaged()`."""
-        self.thread = threading.get_ident()
-        """The one that trains."""
         self._start()
 
     def _start(self) -> None:
@@ -138,9 +130,9 @@ class Run:
         self.check_usable()  # A deferred function may have closed the updater.
         with hold_signals(), no_grad_no_autocast(self.torch_device):
             self.device.catch_up(self.post_step)
-            self.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
+            self.notes.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
             result = work()
-            self.ever_trained.follow(window_is_open=bool(self.accumulator.window.count))
+            self.notes.ever_trained.follow(window_is_open=bool(self.accumulator.window.count))
         # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
         stuck = self.monitor.stuck is not None and not self.accumulator.window.count
         self.device.end_call(self.post_step, result)
@@ -181,7 +173,7 @@ class Run:
         self.refusal = HALF_LOADED if halfway else None
 
     def close(self) -> None:
-        self.background.close()
+        self.notes.background.close()
         with self.access():
             self.parameters.detach()
             self.reducer.close()
@@ -201,7 +193,7 @@ class Run:
         elif name == "scheduler":
             check_not_idle(value, self.optimizers)
             self.post_step.positions = Positions(None)
-            self.built.start(value, self.post_step.true_count())
+            self.notes.built.start(value, self.post_step.true_count())
         elif name == "accum_steps" and self.refusal != CLOSED:
             self.accumulator.set_steps(value)
         elif name == "fuse":
