@@ -1,7 +1,6 @@
 """DistributedDataParallel. Each `on_ranks_*` function runs on every rank, for the test that follows it."""
 
 import math
-import warnings
 from functools import partial
 
 import pytest
@@ -27,7 +26,7 @@ from helpers import (
     push,
     values,
 )
-from joined import CLIP, STEPS, Branched, assert_ranks_agree, check, loss_on, train
+from joined import CLIP, STEPS, Branched, assert_ranks_agree, check, train
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCudaWithScaler, UpdaterWithScaler
 
 EAGER, AHEAD = Kind(UpdaterWithScaler, "cpu"), Kind(UpdaterCudaWithScaler, "cpu")
@@ -265,19 +264,15 @@ def test_apply_closure_gives_every_rank_the_same_loss(two):
     two(on_ranks_closure)
 
 
-def on_ranks_warnings():
-    bare, updater = EAGER.build(Branched()), wrapped(EAGER, [0.0], accum_steps=2)
+def on_ranks_open_window():
+    updater = wrapped(EAGER, [0.0], accum_steps=2)
     push(updater, [1.0])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for batch in batches(2):
-            bare.apply(loss_on(bare.model, batch), weight=5)
-        assert updater.state_dict()["updater"]["window"] is None
-    assert ["flush()" in str(each.message) for each in caught] == [True]
+    with pytest.raises(RuntimeError, match=r"flush\(\)"):
+        updater.state_dict()
 
 
-def test_warnings_for_an_unwrapped_model_and_an_open_window(two):
-    two(on_ranks_warnings)
+def test_the_state_of_an_open_window_is_refused(two):
+    two(on_ranks_open_window)
 
 
 def on_ranks_thawed_before_the_updater(sparse):
