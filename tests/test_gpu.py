@@ -5,7 +5,7 @@ import torch
 from timm.scheduler import CosineLRScheduler
 from timm.utils import ModelEmaV3
 
-from helpers import OPTIMIZERS, batches, loss_of, net, run
+from helpers import OPTIMIZERS, Spy, batches, loss_of, net, run
 from updaters import SkipSpikes, UpdaterCuda, UpdaterCudaWithScaler, create_updater
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -65,3 +65,20 @@ def test_adams_step_counts_are_saved_on_the_host_and_move_back():
     updater.load_state_dict(state)
     run(updater, gpu_batches(1))
     assert all(each["step"].is_cuda and each["step"] == 3 for each in updater.optimizer.state.values())
+
+
+def test_an_export_gathers_offloaded_shards_on_the_gpu():
+    """NCCL takes no tensors of the CPU. This process is one of two ranks, of which the other is imitated."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        mesh, devices = torch.distributed.init_device_mesh("cuda", (2,)), []
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh, offload_policy=CPUOffloadPolicy())
+        updater = create_updater(model, torch.optim.SGD(model.parameters()))
+        with Spy(lambda name, given: devices.append(given["input"].device.type) if "all_gather" in name else None):
+            updater.export_weights()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (model.weight.device.type, devices) == ("cpu", ["cuda"] * 2)

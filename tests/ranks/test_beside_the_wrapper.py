@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+from timm.utils import ModelEmaV3
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from helpers import Weights, plain_sgd, push, values
+from helpers import Weights, batches, net, plain_sgd, poisoned, push, run, values
 from joined import no_warnings
 from updaters import Updater, UpdaterCuda
 
@@ -139,3 +140,35 @@ def on_ranks_added_later(wrapper):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_one_that_is_added_later_starts_from_the_first_ranks_value(two, wrapper):
     two(on_ranks_added_later, wrapper)
+
+
+def on_ranks_write_to_shards():
+    updater = Updater(model := fully_shard(Weights([1.0, 1.0]).bfloat16()), plain_sgd(0.25)(model.parameters()))
+    push(updater, [1.0, 1.0])
+    torch._foreach_mul_([each.data for each in model.parameters()], 0.5)
+    push(updater, [1.0, 1.0])
+    assert values(updater.export_weights()["w.0"]) == [0.125, 0.125]
+
+
+def test_a_foreach_write_to_the_shards_of_half_weights_stays(two):
+    two(on_ranks_write_to_shards)
+
+
+def on_ranks_deferred_save(folder):
+    def build():
+        model = net(batchnorm=True)
+        fully_shard((ema := ModelEmaV3(model, decay=0.5)).module)
+        return UpdaterCuda(fully_shard(model), plain_sgd(0.1)(model.parameters()), ema=ema)
+
+    updater, resumed = build(), build()
+    run(updater, batches(3), flush=False)
+    expected = updater.ema.module[1].running_mean.clone()
+    updater.after_step(updater.save, folder)
+    run(updater, [poisoned(batches(1)[0])])
+    resumed.load(folder)
+    assert expected.any() and values(resumed.ema.module[1].running_mean) == values(expected)
+    assert resumed.model[1].running_mean.isfinite().all()
+
+
+def test_a_deferred_save_before_a_nan_batch_has_the_emas_finite_statistics(two, tmp_path):
+    two(on_ranks_deferred_save, tmp_path)
