@@ -7,6 +7,9 @@ from comparing import distance, run_main, weights
 
 import actor_critic
 from actor_critic import CLIP, GAMMA, LR, TARGET_ENTROPY, TAU, Agent, play, q_values, sample_action
+from helpers import no_warning
+
+pytestmark = no_warning
 
 BATCHES = [play(*pair) for pair in 2 * torch.rand(8, 2, 16, 2, generator=torch.Generator().manual_seed(0)) - 1]
 

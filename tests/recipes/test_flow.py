@@ -5,6 +5,9 @@ import torch
 from comparing import distance, run_main, weights
 
 import flow
+from helpers import no_warning
+
+pytestmark = no_warning
 
 BATCHES = torch.randn(20, 16, 2, generator=torch.Generator().manual_seed(0))
 EXPONENTS = (16.97, 6.94)  # Karras et al. give these for the relative widths 0.05 and 0.10.

@@ -6,6 +6,9 @@ from comparing import distance, run_main, weights
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import gan
+from helpers import no_warning
+
+pytestmark = no_warning
 
 BATCHES = torch.randn(8, 16, 2, generator=torch.Generator().manual_seed(0))
 

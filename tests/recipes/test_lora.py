@@ -2,7 +2,10 @@ import pytest
 import torch
 from comparing import distance, run_main, weights
 
+from helpers import no_warning
 from updaters import read_weights
+
+pytestmark = no_warning
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")

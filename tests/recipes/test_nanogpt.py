@@ -6,7 +6,9 @@ import torch
 from comparing import distance, run_main, weights
 
 import nanogpt
-from helpers import assert_identical
+from helpers import assert_identical, no_warning
+
+pytestmark = no_warning
 
 CONFIG = nanogpt.Config(max_iters=6, warmup_iters=2, lr_decay_iters=5, grad_clip=1.0, log_interval=1)
 ROWS = torch.randint(16, (24, 2, 9), generator=torch.Generator().manual_seed(0))

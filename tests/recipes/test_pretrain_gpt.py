@@ -9,9 +9,11 @@ from comparing import distance, run_main, weights
 
 import pretrain_gpt
 from forks import output_of
-from helpers import assert_identical
+from helpers import assert_identical, no_warning
 from nanogpt import GPT
 from pretrain_gpt import CONTEXT, WIDTH, Config
+
+pytestmark = no_warning
 
 FILE = Path(pretrain_gpt.__file__)
 TEXT = torch.tensor(list(FILE.read_bytes()), dtype=torch.uint8)

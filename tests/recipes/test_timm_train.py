@@ -9,8 +9,10 @@ from timm.scheduler import CosineLRScheduler
 from timm.utils import CheckpointSaver, ModelEmaV3
 
 import timm_train
-from helpers import assert_identical, everything, net
+from helpers import assert_identical, everything, net, no_warning
 from updaters import UpdaterWarning
+
+pytestmark = no_warning
 
 _generator = torch.Generator().manual_seed(0)
 # In windows of 2, each epoch ends with a short one.

@@ -25,7 +25,9 @@ from helpers import (
 )
 from updaters import UpdaterWithScaler
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using backward.. with create_graph=True", "ignore:.*opt_einsum")
+pytestmark = pytest.mark.filterwarnings(
+    "error::updaters.UpdaterWarning", "ignore:Using backward.. with create_graph=True", "ignore:.*opt_einsum"
+)
 
 # L-BFGS is in test_closure.py and SparseAdam in test_clipping.py.
 TORCH = [name for name in torch.optim.__all__ if name[0].isupper() and name not in ("Optimizer", "LBFGS", "SparseAdam")]
