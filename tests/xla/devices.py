@@ -1,9 +1,12 @@
 """Programs for several of torch_xla's CPU devices. `test_devices.py` runs each in a process of its own."""
 
 import copy
+import faulthandler
+import os
 import sys
 import tempfile
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -142,8 +145,18 @@ def counted_together():
     return count
 
 
+def replica_that_fails_at_once(rank):
+    """`launch` would wait for the other replica, and report only that one's wait at the barrier."""
+    try:
+        replica(rank)
+    except BaseException:
+        faulthandler.dump_traceback()  # Where the other one is.
+        traceback.print_exc()
+        os._exit(1)
+
+
 def replicas():
-    torch_xla.launch(replica, start_method="fork")  # A spawned process would make all imports again.
+    torch_xla.launch(replica_that_fails_at_once, start_method="fork")  # A spawned one would make all imports again.
 
 
 def mesh():
