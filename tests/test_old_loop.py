@@ -106,11 +106,12 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_a_scheduler_that_the_loop_steps_too_is_refused(kind, scheduler):
+@pytest.mark.parametrize(("scheduler", "skips"), [*((each, 0) for each in SCHEDULERS), ("plain", 1)])
+def test_a_scheduler_that_the_loop_steps_too_is_refused(kind, scheduler, skips):
     updater = kind.build(Weights([0.0]), plain_sgd())
     updater.scheduler = SCHEDULERS[scheduler](updater.optimizer)
-    push(updater, [1.0])
+    for slope in [1.0] + [math.nan] * skips:
+        push(updater, [slope])
     updater.scheduler.step()
     with pytest.raises(RuntimeError, match=r"Remove scheduler\.step"):
         push(updater, [1.0])

@@ -14,7 +14,8 @@ from helpers import Weights, no_warning, push, values
 
 SIZE = 4096  # The first weight is large enough for 8 bits, and the second is not.
 ACTIONS = ["update"] * 5 + ["nan"] * 2
-ACTIONS += ["write", "clamp", "rate", "decay", "group", "freeze", "pop", "moment", "count", "ema", "resume", "usual"]
+ACTIONS += ["write", "clamp", "rate", "halve", "decay", "group", "freeze", "pop", "moment"]
+ACTIONS += ["count", "schedule", "ema", "resume", "usual"]
 
 
 class Plain:
@@ -54,6 +55,7 @@ class Updated(Plain):
     def __init__(self, kind, dtype, fields, groups=1):
         self.setting = kind, dtype, fields
         super().__init__(groups)
+        self.groups = self.optimizer.param_groups
         self.updater = kind.build(
             self.model, lambda _: self.optimizer, scheduler=self.scheduler, ema=self.ema.float(), **fields
         )
@@ -63,7 +65,7 @@ class Updated(Plain):
 
     def update(self, slope):
         for _ in range(self.updater.accum_steps):
-            push(self.updater, slope, slope, slope if len(self.optimizer.param_groups) == 2 else None)
+            push(self.updater, slope, slope, slope if len(self.groups) == 2 else None)
 
     def count(self):
         return self.updater.num_updates
@@ -71,10 +73,10 @@ class Updated(Plain):
     def resumed(self, usual_way):
         names = ("model", "optimizer", "scheduler", "ema") if usual_way else ("model", "updater")
         torch.save([copy.deepcopy(getattr(self, name).state_dict()) for name in names], file := io.BytesIO())
-        new = Updated(*self.setting, groups=len(self.optimizer.param_groups))
+        new = Updated(*self.setting, groups=len(self.groups))
         for name, state in zip(names, torch.load(io.BytesIO(file.getvalue()), weights_only=False), strict=True):
             getattr(new, name).load_state_dict(state)
-        new.updater.num_updates = self.count()
+        new.updater.num_updates, new.groups = self.count(), new.optimizer.param_groups
         new.model.w[1].requires_grad_(self.model.w[1].requires_grad)
         return new
 
@@ -84,16 +86,21 @@ def play(run, seed, length):
     chance, seen = random.Random(seed), []
     for time, action in enumerate([*chance.choices(ACTIONS, k=length), "update", "count", "ema"], 4):
         number, at = chance.choice([-1.0, -0.5, 0.5, 2.0]), chance.randrange(2)
+        if action in ("update", "nan"):  # Nothing is read before it, which would settle the last one.
+            run.update(number if action == "update" else math.nan)
+            continue
+        if action == "schedule":
+            seen.append(run.scheduler.state_dict()["last_epoch"])
         groups, state = run.optimizer.param_groups, run.optimizer.state
         weight = groups[0]["params"][at]
-        if action in ("update", "nan"):
-            run.update(number if action == "update" else math.nan)
-        elif action == "write":
+        if action == "write":
             weight.data.fill_(time)  # A new value. To write the one that a half weight has keeps its digits.
         elif action == "clamp":
             weight.data.add_(100).clamp_(max=-time)
         elif action == "rate":
             groups[-1]["lr"] = abs(number) / 8
+        elif action == "halve":
+            groups[0]["lr"] /= 2
         elif action == "decay":
             groups[0]["weight_decay"] = abs(number) / 4
         elif action == "group" and len(groups) == 1:

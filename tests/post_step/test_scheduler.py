@@ -1,13 +1,16 @@
 """Schedulers and EMAs count real updates only."""
 
+import copy
+import gc
 import math
+import pickle
 from itertools import pairwise
 
 import pytest
 import torch
 from timm.scheduler import CosineLRScheduler, PlateauLRScheduler
 from timm.utils import ModelEmaV3
-from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LambdaLR, OneCycleLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LambdaLR, OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from helpers import (
@@ -177,21 +180,80 @@ def halving(kind, lr=1.0):
     return updater
 
 
+READS = {
+    "optimizer's state": lambda optimizer, _: optimizer.state_dict()["param_groups"][0]["lr"],
+    "group": lambda optimizer, _: optimizer.param_groups[0]["lr"],
+    "scheduler's state": lambda _, scheduler: 0.5 ** through_a_file(scheduler.state_dict())["last_epoch"],
+    "last rate": lambda _, scheduler: scheduler.get_last_lr()[0],
+    "pickle": lambda _, scheduler: 0.5 ** pickle.loads(pickle.dumps(scheduler)).last_epoch,
+    "copy": lambda optimizer, _: copy.deepcopy(optimizer).param_groups[0]["lr"],
+}
+
+
 @pytest.mark.parametrize("gradient", [1.0, math.nan])
-def test_a_scheduler_that_the_loop_saves_after_the_optimizer_is_at_the_true_count(kind, gradient):
+def test_whatever_the_loop_reads_of_the_schedule_is_at_the_true_count(kind, gradient):
+    for name, read in READS.items():
+        updater = halving(kind)
+        for each in (1.0, gradient):
+            push(updater, [each])
+        assert read(updater.optimizer, updater.scheduler) == (0.25 if gradient == 1 else 0.5), name
+        assert (type(updater.optimizer), type(updater.scheduler)) == (torch.optim.SGD, ExponentialLR)
+
+
+@pytest.mark.parametrize("between", ["nothing", "micro-batch", "edit", "reset", "zero_grad"])
+@pytest.mark.parametrize("by", ["plateau", "hand"])
+def test_a_rate_that_is_computed_from_the_current_one_after_a_skip(kind, by, between):
     updater = halving(kind)
-    for each in (1.0, gradient):
-        push(updater, [each])
-    rate, count = updater.optimizer.state_dict()["param_groups"][0]["lr"], updater.scheduler.state_dict()["last_epoch"]
-    assert (rate, count) == ((0.25, 2) if gradient == 1 else (0.5, 1))
+    plateau = ReduceLROnPlateau(updater.optimizer, factor=0.25, patience=0)
+    plateau.step(1.0)
+    push(updater, [math.nan])
+    {
+        "micro-batch": lambda: push(updater, [0.0], accumulate=True),
+        "edit": lambda: updater.edit_weights(lambda name, weight: None),
+        "reset": updater.reset,
+        "zero_grad": lambda: updater.optimizer.zero_grad(),
+        "nothing": lambda: None,
+    }[between]()
+    if by == "plateau":
+        plateau.step(2.0)
+    else:
+        updater.optimizer.param_groups[0]["lr"] *= 0.25
+    assert rates_used(updater, 2) == [0.25, 0.125]
+
+
+def test_a_loop_waits_only_for_a_rate_that_it_reads_and_that_has_moved(kind):
+    def has_waited():
+        return updater._run.post_step.pending is None
+
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    optimizer, waits = updater.optimizer, []
+    updater.scheduler = StepLR(optimizer, 2)
+    for _ in range(4):
+        updater.after_step(lambda: optimizer.param_groups[0]["lr"])
+        push(updater, [1.0])
+        optimizer.zero_grad()
+        assert isinstance(optimizer, torch.optim.SGD) and not isinstance(optimizer, list)
+        assert has_waited() != kind.defers
+        assert optimizer.param_groups
+        waits.append(has_waited())
+    assert waits == [not kind.defers, True] * 2
+
+
+def test_a_scheduler_outlives_its_updater(kind):
+    updater = halving(kind)
+    push(updater, [1.0])
+    scheduler = updater.scheduler
+    del updater
+    gc.collect()
+    assert (pickle.loads(pickle.dumps(scheduler)).last_epoch, type(scheduler)) == (1, ExponentialLR)
 
 
 @pytest.mark.parametrize("gradient", [1.0, math.nan])
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_a_rate_that_is_set_between_updates_is_the_next_updates(kind, gradient, as_tensor):
     updater = halving(kind, torch.tensor(1.0) if as_tensor else 1.0)
-    push(updater, [gradient])
     (group,) = updater.optimizer.param_groups
+    push(updater, [gradient])
     group["lr"].fill_(0.125) if as_tensor else group.update(lr=0.125)
     assert rates_used(updater, 2) == [0.125, 0.0625]
 

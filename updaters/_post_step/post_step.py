@@ -1,7 +1,8 @@
 """The host's side of an update, which is complete only once the update's outcome is known."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from .._health.monitor import Evidence, Monitor
 from ..scaler import LossScaler
 from .deferred import DeferredCalls
 from .schedulers import Positions, Schedulers, step_schedulers, step_tentatively, timm_schedulers
+from .tripwire import Tripwire
 
 
 @dataclass(slots=True)
@@ -33,6 +35,8 @@ class Pending:
     max_skips: int | None
     waiting: Schedulers = None
     """Those that step only once the outcome is known."""
+    tripwire: Tripwire | None = None
+    """On those that have stepped already, and on their optimizers."""
 
 
 class PostStep:
@@ -47,10 +51,11 @@ class PostStep:
         self.positions = Positions(None)
         """Those of the schedulers, as the last update left them."""
         self.should_stop = self._stop_has_arrived = False
+        self._is_ahead = False
         self._hooks: list[weakref.finalize] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": []}  # A copy of an optimizer has none.
+        return {**vars(self), "_is_ahead": False, "_hooks": []}  # A copy of an optimizer has no hooks.
 
     def follow(self, pending: Pending, skip: Flag, schedulers: Schedulers) -> None:
         """Take in an update that has just been launched, and step the schedulers without a wait if that can be done."""
@@ -60,12 +65,13 @@ class PostStep:
         self.should_stop = self._stop_has_arrived or (not isinstance(stop, Tensor) and bool(stop))
         if isinstance(skip, Tensor) and schedulers is not None:
             pending.waiting = None
-            if (undo := step_tentatively(schedulers, self._optimizers, self.num_updates + 1)) is None:
+            if (step := step_tentatively(schedulers, self._optimizers, self.num_updates + 1)) is None:
                 pending.waiting = schedulers
             elif self.pending is pending:
-                pending.undo.append(undo)
+                pending.undo.append(step.undo)
+                pending.tripwire = Tripwire(step.changed, self.true_count)
             elif pending.outcome.get().skipped:  # A scheduler has asked for the count.
-                undo()
+                step.undo()
         elif skip is False:
             pending.waiting = None
             step_schedulers(schedulers, self.num_updates + 1)
@@ -78,16 +84,30 @@ class PostStep:
     def keeps_schedulers_waiting(self) -> bool:
         return self.pending is not None and self.pending.waiting is not None
 
+    @contextmanager
+    def ahead(self) -> Iterator[None]:
+        """In this block the updater goes on as if the last update were real. After it, the user's code has to wait."""
+        was_ahead, self._is_ahead = self._is_ahead, True
+        self._disarm()
+        try:
+            yield
+        finally:
+            self._is_ahead = was_ahead
+            if not was_ahead and self.pending is not None and self.pending.tripwire is not None:
+                self.pending.tripwire.arm()
+
     def settle(self) -> None:
         """Count the pending update, or take it back. The host waits, but for that update alone. It is no collective."""
         if (pending := self.pending) is None:
             return
         with hold_signals(), no_grad_no_autocast(self._device):
+            self._disarm()
             outcome, self.pending = pending.outcome.get(), None
             self._stop_has_arrived |= bool(outcome.stop)
             if outcome.skipped:
                 for undo in reversed(pending.undo):
                     undo()
+                self.positions.note()
             else:
                 self.num_updates += 1
             self.monitor.record(outcome, pending.evidence, pending.scaler, pending.max_skips)
@@ -118,6 +138,10 @@ class PostStep:
     def check(self, saved: int | None, load: Load) -> Commit:
         check_count("num_updates", count := saved or 0, least=0)
         return lambda: vars(self).update(num_updates=count, positions=Positions(None))
+
+    def _disarm(self) -> None:
+        if self.pending is not None and self.pending.tripwire is not None:
+            self.pending.tripwire.disarm()
 
     def _settle_before_state_dict(self) -> None:
         for optimizer in self._optimizers:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -57,8 +57,11 @@ class Positions:
     """Where torch's schedulers stand. timm's are told the count, so one more call does not move them on."""
 
     def __init__(self, schedulers: Schedulers) -> None:
-        counting = [each for each in _nested(schedulers) if hasattr(each, "_last_lr") and hasattr(each, "base_lrs")]
-        self._before = [(each, each.last_epoch, each._last_lr, each.base_lrs) for each in counting]
+        self._counting = [x for x in _nested(schedulers) if hasattr(x, "_last_lr") and hasattr(x, "base_lrs")]
+        self.note()
+
+    def note(self) -> None:
+        self._before = [(each, each.last_epoch, each._last_lr, each.base_lrs) for each in self._counting]
 
     def check_not_stepped(self) -> None:
         """A step makes a new list of the last rates. A load brings a new list of the base rates too."""
@@ -93,8 +96,14 @@ def step_schedulers(schedulers: Schedulers, num_updates: int) -> None:
             scheduler.step()
 
 
-def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], count: int) -> Callable[[], None] | None:
-    """Step for an update that may have been skipped, and return what takes the step back.
+class TentativeStep(NamedTuple):
+    undo: Callable[[], None]
+    changed: list[object]
+    """The schedulers, and the optimizers if a rate or another of their settings has moved."""
+
+
+def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], count: int) -> TentativeStep | None:
+    """Step for an update that may have been skipped.
 
     With None, nothing has changed and the step has to wait: it has effects that we do not know, or it raises.
     """
@@ -106,11 +115,8 @@ def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], co
     settings, states = list(map(_Change, groups.values())), [_Change(vars(each)) for each in nested]
 
     def undo() -> None:
-        for change in settings:
+        for change in (*settings, *states):
             change.undo()
-        if not any(change.was_overwritten() for change in states):  # The user has loaded or stepped them since.
-            for change in states:
-                change.undo()
 
     try:
         step_schedulers(schedulers, count)
@@ -119,7 +125,10 @@ def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], co
         failed = True
     for change in (*settings, *states):
         change.end()
-    return undo() if failed else undo  # type: ignore[func-returns-value]
+    if failed:
+        undo()
+        return None
+    return TentativeStep(undo, [*nested, *owners] if any(each.has_moved() for each in settings) else nested)
 
 
 class _Change:
@@ -134,8 +143,10 @@ class _Change:
         self._after = {key: x for key, x in self._table.items() if x is not self._before.get(key, _ABSENT)}
         self._version = None if self._rate is None else self._before["lr"]._version
 
-    def was_overwritten(self) -> bool:
-        return any(self._table.get(key) is not value for key, value in self._after.items())
+    def has_moved(self) -> bool:
+        """Only a Python number can be compared without a wait."""
+        same = (isinstance(x, float) and x == self._before.get(key) for key, x in self._after.items())
+        return self._rate is not None or not all(same)
 
     def undo(self) -> None:
         for key in [key for key, value in self._after.items() if self._table.get(key) is value]:
