@@ -8,6 +8,7 @@ import pytest
 import torch
 from timm.utils import ModelEmaV3
 from torch import nn
+from torch.autograd.function import once_differentiable
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingWarmRestarts, ExponentialLR, SequentialLR
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
@@ -252,13 +253,18 @@ def test_the_scaler_cannot_be_replaced_inside_a_window(scaled_kind):
 
 def hidden_float16(way, model):
     inputs = batches(1)[0][0]
+    if way == "compiled":
+        if not hasattr(torch._C._autograd.SavedTensor, "data"):
+            pytest.skip("This torch does not show what a compiled function has saved.")
+        with torch.autocast("cpu", torch.float16):
+            return torch.compile(lambda: model(inputs).float().sum(), backend="aot_eager")()
     if way == "cast":
         return (model(inputs).half() * 2).float().sum()
     with torch.autocast("cpu", torch.float16, enabled=way == "autocast"):
         return (model.half()(inputs.half()) if way == "half" else model(inputs)).float().sum()
 
 
-@pytest.mark.parametrize("way", ["autocast", "cast", "half"])
+@pytest.mark.parametrize("way", ["autocast", "cast", "half", "compiled"])
 @pytest.mark.parametrize("loss_scale", [None, False, 8.0])
 def test_float16_that_the_updater_did_not_know_of_needs_a_choice_of_loss_scale(way, loss_scale):
     model = net()
@@ -270,6 +276,17 @@ def test_float16_that_the_updater_did_not_know_of_needs_a_choice_of_loss_scale(w
         else:
             updater.apply(hidden_float16(way, model))
     assert updater.num_updates == (0 if loss_scale is None else 2)
+
+
+def test_a_compiled_or_checkpointed_model_may_read_float16_data():
+    def loss(inputs):
+        calls.append(None)
+        return torch.compile(lambda: (model(inputs.float()) * inputs[:, :3]).sum(), backend="aot_eager")()
+
+    model, calls, inputs = net(), [], batches(1)[0][0].half()
+    Updater(model, plain_sgd()(model.parameters())).apply(loss(inputs))
+    Updater(model, plain_sgd()(model.parameters())).apply(checkpoint(loss, inputs, use_reentrant=False))
+    assert len(calls) == 3
 
 
 class Container(torch.optim.Optimizer):
@@ -325,14 +342,48 @@ def test_a_second_optimizer_is_refused_however_it_came_by_its_gradients(way):
         plain_sgd()([tensor]).step()
 
 
-def test_a_custom_loss_that_ignores_its_incoming_gradient_is_still_averaged():
-    class Deaf(torch.autograd.Function):
-        forward = staticmethod(lambda _, weight: weight.sum())
-        backward = staticmethod(lambda *_: torch.ones(1))
+def custom_loss(backward, model):
+    def forward(ctx, weight):
+        ctx.grad = torch.ones(1)
+        return weight.sum()
 
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), members).apply(model.w[0])
+
+
+def stop_gradient(ctx, grad):
+    return None
+
+
+IGNORE = [lambda ctx, grad: ctx.grad, lambda ctx, *grads: ctx.grad, once_differentiable(lambda ctx, _: ctx.grad)]
+USE = [
+    lambda ctx, grad: ctx.grad * grad,
+    lambda ctx, *grads: ctx.grad * grads[0],
+    lambda ctx, grad: tuple(each * grad for each in [ctx.grad]),
+    lambda *both: both[0].grad * both[1],
+    once_differentiable(lambda ctx, grad: ctx.grad * grad),
+    stop_gradient,
+]
+
+
+def test_a_custom_loss_that_ignores_its_incoming_gradient_is_still_averaged():
     model = Weights([0.0])
     updater = Updater(model, plain_sgd()(model.parameters()), accum_steps=4)
-    assert [updater.apply(Deaf.apply(model.w[0])) for _ in range(4)][-1].grad_norm == 1
+    assert [updater.apply(custom_loss(IGNORE[0], model)) for _ in range(4)][-1].grad_norm == 1
+
+
+@pytest.mark.parametrize(("fields", "call"), [({"loss_scale": 8.0}, {}), ({}, {"weight": 3})])
+def test_with_a_scale_or_a_weight_a_custom_loss_must_use_its_incoming_gradient(fields, call):
+    for backward in IGNORE + USE:
+        model = Weights([0.0])
+        updater = create_updater(model, plain_sgd()(model.parameters()), **fields)
+        for _ in range(2):
+            if backward in IGNORE:
+                with pytest.raises(RuntimeError, match=r"Custom\.backward ignores its incoming gradient"):
+                    updater.apply(custom_loss(backward, model), **call)
+            else:
+                updater.apply(custom_loss(backward, model) + model([1.0]) * (backward is stop_gradient), **call)
+        assert values(model.w[0]) == [0 if backward in IGNORE else -2]
 
 
 def test_a_checkpointed_layer_may_normalise_its_weight():

@@ -83,9 +83,12 @@ class Accumulator:
         """Refuse what the user's loop has done to `.grad` since the last micro-batch."""
         self._versions = self._gradients.check(is_open=self.window.count > 0)
 
-    def check_loss(self, loss: Tensor) -> None:
+    def check_loss(self, loss: Tensor, multiplied: bool) -> None:
+        """`multiplied`: by a loss scale or a sample weight."""
         if (strays := self.first_pass.check_loss(loss)) is not None:
             self._strays.params = strays
+        if multiplied:
+            self.first_pass.check_factor()
 
     def open(self, reduction: str | None, scale: Scalar, weighted: bool) -> None:
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
@@ -110,7 +113,8 @@ class Accumulator:
         on_arrival = widens and self._reads_half_grads(backend) and self._owns_gradients()
         factor = window.relative_weight(weight)
         before = gradient_versions(self.parameters.grad_owners) if window.weighted else self._versions
-        strays = gradient_versions(self._strays.params)
+        unfinished = bool(self._strays.params) and (window.mean or not is_one(window.scale))
+        strays = gradient_versions(self._strays.params) if unfinished else []
         alone = window.weighted and self.reducer.ranks.has_unseen_ranks()
         try:
             with (
@@ -132,7 +136,7 @@ class Accumulator:
             with phase("masters"):
                 widen_gradients(halves, backend.bucket)
         self._count(loss, factor)
-        if self._strays.params and (window.mean or not is_one(window.scale)):
+        if unfinished:
             self._strays.note_backward(strays)
         if not ends:
             owners, grads = separate_gradients(self.parameters.storages)

@@ -1,9 +1,7 @@
 """What the first loss and the first backward pass show of the user's program."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +10,7 @@ from .._base.optimizers import is_torchs_own
 from .._base.tensors import local
 from .._ranks.ranks import collective_count
 from .._weights.parameters import Parameters
+from .graph import custom_losses, ignores_incoming_gradient, nodes_of, passes_float16
 
 _SMALL = 2**16
 
@@ -26,6 +25,7 @@ class FirstPass:
         """Whether there is a loss scaler, or the user has chosen to do without one."""
         self.has_custom_loss = False
         """Whether an `autograd.Function` of the user's makes a scalar. Some ignore their incoming gradient."""
+        self._ignores_factor: str | None = None  # The name of one that plainly does.
         self._untrained: list[Tensor] = list(parameters.model.parameters())
         self._version = -1
         self._kept_in: str | None = None
@@ -35,20 +35,30 @@ class FirstPass:
         parameters = self._parameters
         if self._version == parameters.version:
             return None
-        nodes = list(_nodes(loss)) if self._version < 0 else []
-        dtypes = {each.dtype for node in nodes for each in node._input_metadata}
-        if not self.expects_float16 and torch.float16 in dtypes.union(x.param.dtype for x in parameters.trained):
+        nodes, trained = list(nodes_of(loss)) if self._version < 0 else [], [x.param for x in parameters.trained]
+        if not self.expects_float16 and passes_float16(nodes, trained):
             raise RuntimeError(
                 "The gradients pass through float16, by an autocast block or a cast that the updater did not know of "
                 "when it was built. It has no loss scaler, so small gradients would become 0. Pass "
                 "loss_scale='dynamic' to create_updater, or loss_scale=False to go without."
             )
-        self.has_custom_loss = self.has_custom_loss or any(map(_is_custom_scalar, nodes))
+        if custom := custom_losses(nodes):
+            self.has_custom_loss = True
+            self._ignores_factor = min((x.__name__ for x in custom if ignores_incoming_gradient(x)), default=None)
         leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", None), Tensor)]
         leaves = [x for x in leaves if isinstance(x, nn.Parameter) or x.numel() <= _SMALL]  # Others may be a batch.
         self._untrained = list({id(each): each for each in (*self._untrained, *leaves)}.values())
         self._version = parameters.version
         return [each for each in self._untrained if id(each) not in parameters.by_id]
+
+    def check_factor(self) -> None:
+        """For a backward pass whose incoming gradient is to carry a loss scale or a sample weight."""
+        if self._ignores_factor:
+            raise RuntimeError(
+                f"{self._ignores_factor}.backward ignores its incoming gradient, which carries the loss scale and "
+                "weight. Multiply its results by that gradient, or go without a loss scaler and weight, and build the "
+                "updater again."
+            )
 
     @contextmanager
     def around_backward(self) -> Iterator[None]:
@@ -90,21 +100,6 @@ class FirstPass:
                 f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "
                 "updater cannot unscale, average or clip them. Use no loss scaler, clip, accum_steps or weight."
             )
-
-
-def _nodes(loss: Tensor) -> Iterator[Any]:
-    """Each node of the loss's graph, once."""
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [following for following, _ in node.next_functions]
-            yield node
-
-
-def _is_custom_scalar(node: Any) -> bool:
-    is_custom = not getattr(node, "_forward_cls", Tensor).__module__.startswith("torch")
-    return is_custom and any(math.prod(each.shape) == 1 for each in node._input_metadata)
 
 
 def _may_have_stepped(weight: Tensor) -> bool:

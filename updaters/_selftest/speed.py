@@ -29,7 +29,7 @@ def sizes(machine: Machine) -> tuple[int, int]:
 def measure(case: Case, machine: Machine) -> list[Speed]:
     """The updater's speed and the recipe's, with AdamW and a norm clip. They take turns, so noise hits both."""
     ours, theirs = _weights(machine, case.precision.weights), _weights(machine, torch.float32)
-    updater = case.updater(ours, torch.optim.AdamW(ours.parameters()), clip_value=1.0)
+    updater = case.updater(ours, [torch.optim.AdamW(ours.parameters())], clip_value=1.0)
     recipe = _recipe(theirs, machine.device, case.precision.scales)
     runs = [partial(_prepare, machine, ours, updater.apply), partial(_prepare, machine, theirs, recipe)]
     rounds = [[timeit(prepare(), number=1) * 1e3 for prepare in runs] for _ in range(_WARM_UP + _ROUNDS)]
@@ -54,7 +54,8 @@ class _ReadyGradients(torch.autograd.Function):
         return torch.ones((), device=weights[0].device)
 
     @staticmethod
-    def backward(context: Any, *_: Tensor) -> Any:
+    def backward(context: Any, scale: Tensor) -> Any:
+        del scale  # To multiply by it would be timed too.
         return vars(context).pop("gradients")  # Autograd would copy a gradient that has another owner.
 
 
