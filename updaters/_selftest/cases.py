@@ -56,13 +56,18 @@ class Case:
     sharded_with: str | None = None
     """What averages the gradients of a run that has `shard_state`: `DDP` or `GROUP`."""
 
-    @property
-    def optimizers(self) -> tuple[str, ...]:
+    def optimizers(self, device: torch.device) -> tuple[str, ...]:
         """Keys of `problem.OPTIMIZERS`."""
-        return "AdamW", "Muon" if self.sharded_with else "SGD"
+        if self.sharded_with:
+            return "AdamW", "Muon"
+        our_muon = self.step in ("kernels", "8-bit") or (self.step == "torch" and device.type == "cuda")
+        return ("AdamW", "SGD", "Muon") if our_muon else ("AdamW", "SGD")
 
-    def updater(self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], **fields: Any) -> Updater:
-        return create_updater(model, optimizer, precision=self.precision.name, **STEPS[self.step], **fields)
+    def updater(self, model: nn.Module, optimizers: Sequence[Optimizer], **fields: Any) -> Updater:
+        # torch has no fused Muon. On CUDA, the default is a step of ours that is made of torch's fused SGD.
+        is_muon_on_cuda = isinstance(optimizers[0], torch.optim.Muon) and next(model.parameters()).is_cuda
+        step = {} if self.step == "torch" and is_muon_on_cuda else STEPS[self.step]
+        return create_updater(model, optimizers, precision=self.precision.name, **step, **fields)
 
 
 def whole_cases() -> list[Case]:

@@ -54,7 +54,7 @@ def _row(case: Case, machine: Machine) -> Row:
         _require_step(case, machine)
     if row.verdict == table.RIGHT:
         with _stage(row, machine):
-            runs = {name: make_run(case, machine, name) for name in case.optimizers}
+            runs = {name: make_run(case, machine, name) for name in case.optimizers(machine.device)}
     if row.verdict == table.RIGHT:
         with _stage(row, machine):
             if case.sharded_with:
@@ -128,4 +128,4 @@ def _require_step(case: Case, machine: Machine) -> None:
 
 def _step_names(case: Case, machine: Machine) -> tuple[str, ...]:
     model = Model().to(machine.device, case.precision.weights)
-    return case.updater(model, torch.optim.AdamW(model.parameters())).step_names
+    return case.updater(model, [torch.optim.AdamW(model.parameters())]).step_names

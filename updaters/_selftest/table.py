@@ -13,7 +13,8 @@ from .speed import Speed, sizes
 
 RIGHT, WRONG, CANNOT_RUN = "right", "WRONG", "cannot run"
 # The columns, with their widths.
-_WHOLE = {"precision": 10, "step": 7, "result": 10, "error": 5, "host reads": 10, "host ms": 15, "device ms": 15}
+_WHOLE = {"precision": 10, "step": 7, "result": 10, "error": 5, "Muon": 5}
+_WHOLE |= {"host reads": 10, "host ms": 15, "device ms": 15}
 _SHARDED = {"precision": 10, "step": 7, "shard_state with": 16, "result": 10, "AdamW": 5, "Muon": 5, "state": 5}
 
 
@@ -56,8 +57,9 @@ def line(row: Row) -> str:
         return _cells(_SHARDED, case.precision.name, case.step, case.sharded_with, row.verdict, *errors, share)
     pairs = zip(row.ours, row.recipe, ("d", ".2f", ".2f"), strict=True)
     figures = ("-" if None in (ours, recipe) else f"{ours:{form}} / {recipe:{form}}" for ours, recipe, form in pairs)
-    error = _figure(max(row.errors.values(), default=None), ".0e")
-    return _cells(_WHOLE, case.precision.name, case.step, row.verdict, error, *figures)
+    error = _figure(max((each for name, each in row.errors.items() if name != "Muon"), default=None), ".0e")
+    muon = _figure(row.errors.get("Muon"), ".0e")
+    return _cells(_WHOLE, case.precision.name, case.step, row.verdict, error, muon, *figures)
 
 
 def notes(rows: list[Row], machine: Machine) -> str:
@@ -70,7 +72,8 @@ def notes(rows: list[Row], machine: Machine) -> str:
     bullets = [f"- {step} ({', '.join(names)}), {verdict}: {why}" for (step, verdict, why), names in reasons.items()]
     count, length = sizes(machine)
     legend = (
-        "The error is that of the weights against a float64 loop. Reads and times are for one update of "
+        "The error is that of the weights against a float64 loop, with AdamW and SGD. Muon has a column of its own. "
+        "Reads and times are for one update of "
         f"{count * length:,} parameters in {count} tensors, with AdamW and a norm clip. Each pair is the updater / "
         f"torch's {'unfused' if machine.device.type == 'xla' else 'fused'} recipe on float32 weights."
     )
