@@ -211,6 +211,28 @@ def test_a_layer_may_thaw_and_a_transform_may_come_inside_a_window(two):
     two(on_ranks_changes_in_a_window)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+def on_ranks_subclass_in_a_window():
+    model, mine = Weights(torch.zeros(2), torch.zeros(2)), 1.0 + 2 * dist.get_rank()
+    model.w[1] = nn.Parameter(torch.zeros(2).as_subclass(Subclass), requires_grad=False)
+    updater = build(model, accum_steps=2)
+    push(updater, mine, mine)
+    model.w[1].requires_grad_(True)
+    with pytest.raises(RuntimeError, match="between windows"):
+        push(updater, mine, mine)
+    updater.reset()
+    for _ in range(2):
+        push(updater, mine, mine)
+    assert list(map(values, model.w)) == [[-2.0] * 2] * 2
+
+
+def test_a_tensor_without_an_owner_may_thaw_only_between_windows(two):
+    two(on_ranks_subclass_in_a_window)
+
+
 def on_ranks_shared_memory(shard_state):
     """Autograd gives `a` and `b` views of one gradient, which it has yet to pass on to `c`."""
     model = Weights(*[torch.zeros(64)] * 3)

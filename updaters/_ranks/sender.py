@@ -48,6 +48,11 @@ class Sender:
             self._all_owned = placement.has_owners and all(id(x.param) in placement.owners for x in trained)
         if not self.is_open:
             self.is_open, self.to_owners = True, self._all_owned and not shows_gradients
+        elif self.to_owners and not self._all_owned:
+            raise RuntimeError(
+                "A tensor subclass, which has no owner under shard_state, was thawed or added inside a window whose "
+                "gradients go to their owners. Do that between windows, and call reset() to drop this one."
+            )
         if trained is not self._laid_out[0] or self.to_owners is not self._laid_out[1]:
             self._lay_out(trained)
 
