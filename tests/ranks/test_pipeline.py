@@ -1,6 +1,8 @@
 """Real schedules of torch.distributed.pipelining. Each `on_ranks_*` function runs on every rank."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 
@@ -27,6 +29,7 @@ from helpers import (
 )
 from joined import no_warnings, sharded, whole
 from updaters import NonFiniteError, SkipSpikes, Updater, UpdaterCuda
+from updaters._ranks.find import is_pipeline_stage
 
 EAGER = Kind(Updater, "cpu")
 both = pytest.mark.parametrize("which", [EAGER, Kind(UpdaterCuda, "cpu")], ids=str)
@@ -235,8 +238,25 @@ def on_ranks_no_group():
         by_hand(EAGER.build(Weights([0.0]), plain_sgd()), [1.0])
 
 
-def test_an_unwrapped_model_without_a_pipeline_group_is_warned_of(two):
+def test_an_unwrapped_model_without_a_pipeline_group_is_refused_if_it_is_a_stage(two):
     two(on_ranks_no_group)
+
+
+def test_the_search_for_stages_does_not_disturb_a_thread_that_builds_a_tuple():
+    class Stage(PipelineStage):
+        __init__ = object.__init__
+
+        @property
+        def submod(self):
+            searching.set()
+            building.exception()
+
+    started, searching, _stage = threading.Event(), threading.Event(), Stage()
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(tuple, (started.set() or searching.wait(10) for _ in range(2)))
+        started.wait()
+        assert not is_pipeline_stage(nn.Module())
+    assert building.result() == (True, True)
 
 
 def on_ranks_ddp(which, dtype, syncs, accum_steps):

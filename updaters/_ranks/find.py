@@ -58,9 +58,14 @@ def find_reducer(
 
 
 def is_pipeline_stage(model: nn.Module) -> bool:
-    """A stage leaves no mark on its module, so this looks through all objects."""
+    """A stage leaves no mark on its module, so this looks for all stages.
+
+    `gc.get_objects` would also hold the tuples that other threads are building, and make those threads fail.
+    """
     if (module := sys.modules.get("torch.distributed.pipelining.stage")) is None:
         return False
-    inside = set(map(id, model.modules()))
-    stages = (each for each in gc.get_objects() if issubclass(type(each), module._PipelineStageBase))
+    inside, classes = set(map(id, model.modules())), [module._PipelineStageBase]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    stages = (each for each in gc.get_referrers(*classes) if type(each) in classes)
     return any(id(stage.submod) in inside and stage.group_size > 1 for stage in stages)

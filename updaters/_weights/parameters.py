@@ -1,5 +1,6 @@
 """All the tensors that an updater trains."""
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from .placement import Placement
 from .storage import HasGrad, WeightStorage
 
 _WITH_HALVES: "weakref.WeakSet[Parameters]" = weakref.WeakSet()
+_JOINING = threading.Lock()  # XLA's replicas may be threads, which build their updaters at the same moment.
 
 
 def storage_classes(master_weights: bool | None, state_bits: int) -> list[type[WeightStorage]]:
@@ -305,12 +307,14 @@ class Parameters:
         halves = [storage for storage in storages if storage.grad_owner is not storage.param]
         if not halves:
             return
-        for other in set(_WITH_HALVES) - {self}:
+        with _JOINING:
+            others = set(_WITH_HALVES) - {self}
+            _WITH_HALVES.add(self)
+        for other in others:
             for storage in halves:
                 theirs = other.by_id.get(id(storage.param))
                 if theirs and theirs.grad_owner is not theirs.param and (theirs.needs_kernels or storage.needs_kernels):
                     other._rival = weakref.ref(self), storage.param
-        _WITH_HALVES.add(self)
 
     def _drop_remote_state(self) -> None:
         """An optimizer's constructor or its own `load_state_dict` may make state that is another rank's to keep."""
