@@ -149,10 +149,10 @@ def replica_that_fails_at_once(rank):
     """`launch` would wait for the other replica, and report only that one's wait at the barrier."""
     try:
         replica(rank)
-    except BaseException:
+    except BaseException as error:
+        traceback.print_exc(limit=-8)
         faulthandler.dump_traceback()  # Where the other one is.
-        traceback.print_exc()
-        os._exit(1)
+        os._exit(os.EX_TEMPFAIL if isinstance(error, threading.BrokenBarrierError) else 1)
 
 
 def replicas():
