@@ -42,7 +42,7 @@ endif
 test-asan: .venv/has-dev
 	CFLAGS="-g -fsanitize=address" $(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/kernels/test_native.py
+		PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/kernels/test_native.py tests/kernels/test_survey.py
 
 # Importing bitsandbytes would otherwise ask Hugging Face for a kernel that the benchmark does not use.
 bench: .venv/has-bench

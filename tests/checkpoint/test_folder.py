@@ -50,7 +50,7 @@ def test_a_run_moves_from_the_cpu_to_any_class_and_back(kind, storage, tmp_path)
         train(target, DATA[2:3])
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(STORAGES, 2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(STORAGES, 2)))
 def test_another_storage_gets_the_precise_weights_and_the_state(old, new, tmp_path):
     first, second = train(build(EAGER, old), DATA[:3]), build(EAGER, new, seed=1)
     first.save(tmp_path)
