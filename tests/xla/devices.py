@@ -149,13 +149,15 @@ def replica_that_fails_at_once(rank):
     """`launch` would wait for the other replica, and report only that one's wait at the barrier."""
     try:
         replica(rank)
-    except BaseException as error:
-        traceback.print_exc(limit=-8)
+    except BaseException:
         faulthandler.dump_traceback()  # Where the other one is.
-        os._exit(os.EX_TEMPFAIL if isinstance(error, threading.BrokenBarrierError) else 1)
+        traceback.print_exc()
+        os._exit(1)
 
 
 def replicas():
+    # After a fork, the first operator builds torch's thread pool anew. If two threads race for that, one finds none.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     torch_xla.launch(replica_that_fails_at_once, start_method="fork")  # A spawned one would make all imports again.
 
 

@@ -1,12 +1,10 @@
 """Several XLA devices, and the training script on XLA."""
 
-import os
-import warnings
 from pathlib import Path
 
 import pytest
 
-from forks import forked, output_of
+from forks import output_of
 from programs import TRAIN, checkpoint, image_folder, summary
 
 DEVICES = Path(__file__).with_name("devices.py")
@@ -15,19 +13,9 @@ DEVICES = Path(__file__).with_name("devices.py")
 THREADS = {"PJRT_CPU_ASYNC_CLIENT": "0", "XLA_THREAD_POOL_SIZE": "16", "PJRT_NPROC": "8"}
 
 
-def test_a_mesh_equals_one_process_with_one_execution_per_call():
-    assert output_of(DEVICES, "mesh", CPU_NUM_DEVICES="4", **THREADS).endswith("finished\n")
-
-
-def test_replicas_equal_one_process_with_one_execution_per_call():
-    """On the CPU they are threads, of which one can stall in the runtime. Only a stall gets a second try."""
-    for _ in range(2):
-        with forked(DEVICES, "replicas", CPU_NUM_DEVICES="2", **THREADS) as job:
-            status, out, err = job.wait(), job.out, job.err
-        if status != os.EX_TEMPFAIL:
-            break
-        warnings.warn(f"A replica has stalled:\n{err}", stacklevel=1)
-    assert status == 0 and out.endswith("finished\n"), out + err
+@pytest.mark.parametrize(("program", "devices"), [("replicas", "2"), ("mesh", "4")])
+def test_equals_one_process_with_one_execution_per_call(program, devices):
+    assert output_of(DEVICES, program, CPU_NUM_DEVICES=devices, **THREADS).endswith("finished\n")
 
 
 @pytest.mark.parametrize("devices", [1, 2])
