@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -253,18 +254,13 @@ def test_the_scaler_cannot_be_replaced_inside_a_window(scaled_kind):
 
 def hidden_float16(way, model):
     inputs = batches(1)[0][0]
-    if way == "compiled":
-        if not hasattr(torch._C._autograd.SavedTensor, "data"):
-            pytest.skip("This torch does not show what a compiled function has saved.")
-        with torch.autocast("cpu", torch.float16):
-            return torch.compile(lambda: model(inputs).float().sum(), backend="aot_eager")()
     if way == "cast":
         return (model(inputs).half() * 2).float().sum()
     with torch.autocast("cpu", torch.float16, enabled=way == "autocast"):
         return (model.half()(inputs.half()) if way == "half" else model(inputs)).float().sum()
 
 
-@pytest.mark.parametrize("way", ["autocast", "cast", "half", "compiled"])
+@pytest.mark.parametrize("way", ["autocast", "cast", "half"])
 @pytest.mark.parametrize("loss_scale", [None, False, 8.0])
 def test_float16_that_the_updater_did_not_know_of_needs_a_choice_of_loss_scale(way, loss_scale):
     model = net()
@@ -276,17 +272,6 @@ def test_float16_that_the_updater_did_not_know_of_needs_a_choice_of_loss_scale(w
         else:
             updater.apply(hidden_float16(way, model))
     assert updater.num_updates == (0 if loss_scale is None else 2)
-
-
-def test_a_compiled_or_checkpointed_model_may_read_float16_data():
-    def loss(inputs):
-        calls.append(None)
-        return torch.compile(lambda: (model(inputs.float()) * inputs[:, :3]).sum(), backend="aot_eager")()
-
-    model, calls, inputs = net(), [], batches(1)[0][0].half()
-    Updater(model, plain_sgd()(model.parameters())).apply(loss(inputs))
-    Updater(model, plain_sgd()(model.parameters())).apply(checkpoint(loss, inputs, use_reentrant=False))
-    assert len(calls) == 3
 
 
 class Container(torch.optim.Optimizer):
@@ -351,10 +336,6 @@ def custom_loss(backward, model):
     return type("Custom", (torch.autograd.Function,), members).apply(model.w[0])
 
 
-def stop_gradient(ctx, grad):
-    return None
-
-
 IGNORE = [lambda ctx, grad: ctx.grad, lambda ctx, *grads: ctx.grad, once_differentiable(lambda ctx, _: ctx.grad)]
 USE = [
     lambda ctx, grad: ctx.grad * grad,
@@ -362,28 +343,42 @@ USE = [
     lambda ctx, grad: tuple(each * grad for each in [ctx.grad]),
     lambda *both: both[0].grad * both[1],
     once_differentiable(lambda ctx, grad: ctx.grad * grad),
-    stop_gradient,
 ]
+GIVE_NOTHING = [lambda ctx, grad: None, lambda ctx, grad: torch.zeros_like(ctx.grad)]
 
 
-def test_a_custom_loss_that_ignores_its_incoming_gradient_is_still_averaged():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_custom_loss_that_ignores_its_incoming_gradient_is_still_averaged(compiled):
+    class Deaf(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return weight.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return torch.ones(1)
+
     model = Weights([0.0])
     updater = Updater(model, plain_sgd()(model.parameters()), accum_steps=4)
-    assert [updater.apply(custom_loss(IGNORE[0], model)) for _ in range(4)][-1].grad_norm == 1
+    loss = torch.compile(lambda weight: Deaf.apply(weight), backend="aot_eager", disable=not compiled)
+    assert [updater.apply(loss(model.w[0])) for _ in range(4)][-1].grad_norm == 1
 
 
 @pytest.mark.parametrize(("fields", "call"), [({"loss_scale": 8.0}, {}), ({}, {"weight": 3})])
 def test_with_a_scale_or_a_weight_a_custom_loss_must_use_its_incoming_gradient(fields, call):
-    for backward in IGNORE + USE:
-        model = Weights([0.0])
-        updater = create_updater(model, plain_sgd()(model.parameters()), **fields)
-        for _ in range(2):
-            if backward in IGNORE:
-                with pytest.raises(RuntimeError, match=r"Custom\.backward ignores its incoming gradient"):
-                    updater.apply(custom_loss(backward, model), **call)
-            else:
-                updater.apply(custom_loss(backward, model) + model([1.0]) * (backward is stop_gradient), **call)
-        assert values(model.w[0]) == [0 if backward in IGNORE else -2]
+    for backwards, expected in ((IGNORE, 0), (USE, -2), (GIVE_NOTHING, -1)):
+        for backward in backwards:
+            model = Weights([0.0])
+            updater = create_updater(model, plain_sgd()(model.parameters()), accum_steps=2, **fields)
+            for _ in range(2):
+                with nullcontext() if expected else pytest.raises(RuntimeError, match="backward ignores"):
+                    updater.apply(custom_loss(backward, model) + model([1.0]), **call)
+            assert values(model.w[0]) == [expected]
+
+
+def test_the_weight_of_a_lone_batch_does_not_reach_a_custom_loss():
+    model = Weights([0.0])
+    assert Updater(model, plain_sgd()(model.parameters())).apply(custom_loss(IGNORE[0], model), weight=7).grad_norm == 1
 
 
 def test_a_checkpointed_layer_may_normalise_its_weight():

@@ -84,17 +84,16 @@ class Accumulator:
         self._versions = self._gradients.check(is_open=self.window.count > 0)
 
     def check_loss(self, loss: Tensor, multiplied: bool) -> None:
-        """`multiplied`: by a loss scale or a sample weight."""
-        if (strays := self.first_pass.check_loss(loss)) is not None:
+        if (strays := self.first_pass.check_loss(loss, multiplied)) is not None:
             self._strays.params = strays
-        if multiplied:
-            self.first_pass.check_factor()
 
     def open(self, reduction: str | None, scale: Scalar, weighted: bool) -> None:
         # Each loss is divided by the window's length, as in a plain loop, so both overflow alike. Half weights
-        # divide at the end instead, since the quotient would be rounded to half precision. So does a custom loss.
+        # divide at the end instead, since the quotient would be rounded to half precision. So does a custom loss,
+        # which may ignore its incoming gradient unless that carries a scale.
         mean = reduction == "mean" if reduction else weighted or self._steps > 1
-        unit = self._steps if mean and not (self.parameters.halves or self.first_pass.has_custom_loss) else 1
+        at_the_end = self.parameters.halves or (self.first_pass.has_custom_loss and is_one(scale))
+        unit = self._steps if mean and not at_the_end else 1
         self.window.start(mean=mean, unit=unit, scale=scale, weighted=weighted)
         self.in_graph, self._has_loss, self._widened = False, True, True
         self.parameters.start_window()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from .._base.optimizers import is_torchs_own
 from .._base.tensors import local
 from .._ranks.ranks import collective_count
 from .._weights.parameters import Parameters
-from .graph import custom_losses, ignores_incoming_gradient, nodes_of, passes_float16
+from .graph import ignores_incoming_gradient, is_custom_loss, nodes_of
 
 _SMALL = 2**16
 
@@ -24,41 +25,36 @@ class FirstPass:
         self.expects_float16 = False
         """Whether there is a loss scaler, or the user has chosen to do without one."""
         self.has_custom_loss = False
-        """Whether an `autograd.Function` of the user's makes a scalar. Some ignore their incoming gradient."""
-        self._ignores_factor: str | None = None  # The name of one that plainly does.
+        """Whether an `autograd.Function` makes a scalar. Some ignore their incoming gradient."""
         self._untrained: list[Tensor] = list(parameters.model.parameters())
         self._version = -1
         self._kept_in: str | None = None
 
-    def check_loss(self, loss: Tensor) -> list[Tensor] | None:
-        """Returns the parameters that the loss may reach and the updater does not train, if those may have changed."""
+    def check_loss(self, loss: Tensor, multiplied: bool) -> list[Tensor] | None:
+        """Returns the parameters that the loss may reach and the updater does not train, if those may have changed.
+
+        `multiplied` says that the incoming gradient carries a loss scale or a sample weight.
+        """
         parameters = self._parameters
-        if self._version == parameters.version:
+        if self.done and self._version == parameters.version:
             return None
-        nodes, trained = list(nodes_of(loss)) if self._version < 0 else [], [x.param for x in parameters.trained]
-        if not self.expects_float16 and passes_float16(nodes, trained):
+        nodes = [] if self.done else list(nodes_of(loss))
+        dtypes = {each.dtype for node in nodes for each in node._input_metadata}
+        if not self.expects_float16 and torch.float16 in dtypes.union(x.param.dtype for x in parameters.trained):
             raise RuntimeError(
                 "The gradients pass through float16, by an autocast block or a cast that the updater did not know of "
                 "when it was built. It has no loss scaler, so small gradients would become 0. Pass "
                 "loss_scale='dynamic' to create_updater, or loss_scale=False to go without."
             )
-        if custom := custom_losses(nodes):
+        for node in filter(is_custom_loss, nodes):
             self.has_custom_loss = True
-            self._ignores_factor = min((x.__name__ for x in custom if ignores_incoming_gradient(x)), default=None)
+            if multiplied and ignores_incoming_gradient(node):
+                node.register_hook(partial(_refuse_unless_zeros, node._forward_cls.__name__))
         leaves = [node.variable for node in nodes if isinstance(getattr(node, "variable", None), Tensor)]
         leaves = [x for x in leaves if isinstance(x, nn.Parameter) or x.numel() <= _SMALL]  # Others may be a batch.
         self._untrained = list({id(each): each for each in (*self._untrained, *leaves)}.values())
         self._version = parameters.version
         return [each for each in self._untrained if id(each) not in parameters.by_id]
-
-    def check_factor(self) -> None:
-        """For a backward pass whose incoming gradient is to carry a loss scale or a sample weight."""
-        if self._ignores_factor:
-            raise RuntimeError(
-                f"{self._ignores_factor}.backward ignores its incoming gradient, which carries the loss scale and "
-                "weight. Multiply its results by that gradient, or go without a loss scaler and weight, and build the "
-                "updater again."
-            )
 
     @contextmanager
     def around_backward(self) -> Iterator[None]:
@@ -100,6 +96,14 @@ class FirstPass:
                 f"The backward pass leaves gradients in each parameter's .{self._kept_in}, as Opacus does, where the "
                 "updater cannot unscale, average or clip them. Use no loss scaler, clip, accum_steps or weight."
             )
+
+
+def _refuse_unless_zeros(name: str, gradients: tuple[Tensor | None, ...], _: object) -> None:
+    if any(each is not None and each.any() for each in gradients):
+        raise RuntimeError(
+            f"{name}.backward ignores its incoming gradient, which carries the loss scale and weight. Multiply its "
+            "results by that gradient, or use no loss scaler and no weight."
+        )
 
 
 def _may_have_stepped(weight: Tensor) -> bool:

@@ -49,7 +49,8 @@ def backward(run: Run, loss: Tensor, weight: Scalar | None, options: dict[str, A
     """Add one micro-batch to the window, which comes before all of the above."""
     fields, accumulator = run.fields, run.accumulator
     run.parameters.refresh()
-    accumulator.check_loss(loss, multiplied=run.scaler is not None or weight is not None)
+    weighed = weight is not None and (run.ranks.many or not ends_window)  # Against other micro-batches.
+    accumulator.check_loss(loss, multiplied=run.scaler is not None or weighed)
     accumulator.check_gradients()
     if not accumulator.window.count:
         accumulator.open(fields.reduction, run.scaler.current() if run.scaler else 1.0, weight is not None)
