@@ -2,12 +2,17 @@
 
 import copy
 import gc
+import inspect
 import math
 import pickle
+import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 import torch
+from timm.optim import Lookahead
 from timm.scheduler import CosineLRScheduler, PlateauLRScheduler
 from timm.utils import ModelEmaV3
 from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LambdaLR, OneCycleLR, ReduceLROnPlateau, StepLR
@@ -237,6 +242,57 @@ def test_a_loop_waits_only_for_a_rate_that_it_reads_and_that_has_moved(kind):
         assert optimizer.param_groups
         waits.append(has_waited())
     assert waits == [not kind.defers, True] * 2
+
+
+def test_an_edit_and_a_held_signal_see_the_true_rate(kind):
+    updater, seen = halving(kind), []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append(updater.scheduler.get_last_lr()[0]))
+    push(updater, [math.nan])
+    updater.edit_weights(lambda name, weight: seen.append(updater.optimizer.param_groups[0]["lr"]))
+    updater.transforms = [lambda gradients: signal.raise_signal(signal.SIGUSR1)]
+    push(updater, [math.nan])
+    signal.signal(signal.SIGUSR1, previous)
+    assert seen == [1.0, 1.0]
+
+
+def test_the_optimizer_inside_a_wrapper_shows_the_true_rate(kind):
+    updater = kind.build(Weights([0.0]), lambda parameters: Lookahead(plain_sgd()(parameters)))
+    inner, updater.scheduler = updater.optimizer._base_optimizer, ExponentialLR(updater.optimizer, 0.5)
+    push(updater, [math.nan])
+    assert inner.param_groups[0]["lr"] == 1
+
+
+def test_a_scheduler_whose_subclasses_are_registered_gets_none(kind):
+    class Registered(ExponentialLR):
+        def __init_subclass__(cls):
+            raise AssertionError
+
+    updater = kind.build(Weights([0.0]), plain_sgd())
+    updater.scheduler = Registered(updater.optimizer, 0.5)
+    push(updater, [math.nan])
+    assert rates_used(updater, 2) == [1.0, 0.5]
+
+
+def test_another_thread_may_pickle_the_scheduler_and_zero_grad_stays_itself(kind):
+    updater = halving(kind)
+    push(updater, [1.0])
+    with ThreadPoolExecutor(1) as pool:
+        assert type(pickle.loads(pool.submit(pickle.dumps, updater.scheduler).result())) is ExponentialLR
+    assert "set_to_none" in inspect.signature(zero_grad := updater.optimizer.zero_grad).parameters
+    updater.flush()
+    zero_grad()
+    assert type(updater.optimizer) is torch.optim.SGD
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_torch_does_not_warn_of_the_order_of_steps_if_the_first_update_is_skipped(kind, optimizer):
+    updater = kind.build(Weights([0.0]), optimizer)
+    updater.scheduler = ExponentialLR(updater.optimizer, 0.5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for slope in (math.nan, 1.0):
+            push(updater, [slope])
+    assert not caught
 
 
 def test_a_scheduler_outlives_its_updater(kind):

@@ -157,6 +157,22 @@ def test_errors_inside_a_compiled_full_graph_name_their_cause(kind):
     assert values(updater.model.w[0]) == [0.0, 0.0]
 
 
+def test_inside_a_compiled_full_graph_the_rate_is_known_only_before_apply(kind):
+    updater, rates = kind.build(Weights([0.0, 0.0]), plain_sgd()), []
+    scheduler = updater.scheduler = torch.optim.lr_scheduler.ExponentialLR(updater.optimizer, 0.5)
+
+    @torch_xla.compile(full_graph=True)
+    def step(slope):
+        rates.append(scheduler.get_last_lr()[0])
+        push(updater, [slope, 1.0])
+        with pytest.raises(RuntimeError, match=r"before apply\(\)"):
+            scheduler.get_last_lr()
+
+    for slope in (1.0, math.nan, 1.0):
+        step(slope)
+    assert (rates, values(updater.model.w[0])) == ([1.0, 0.5, 0.5], [-1.5, -1.5])
+
+
 def test_logging_on_one_step_compiles_and_executes_nothing(kind):
     updater, logged = kind.build(optimizer="adamw"), []
     for index, batch in enumerate(MpDeviceLoader(batches(12), torch_xla.device())):

@@ -126,6 +126,11 @@ class XlaDevice(Device):
 class _KeptOnXla(KeptOnDevice[T]):
     """A copy would be one more output of the next graph, and so cost a compilation. The buffer is kept instead."""
 
+    def get(self) -> T:
+        if not import_xla()._XLAC._get_allow_execution():
+            map_tensors(_check_computed, self._value)
+        return super().get()
+
     @staticmethod
     def _keep(tensor: Tensor) -> Tensor:
         if hasattr(tensor, _FINAL):
@@ -140,6 +145,14 @@ class _KeptOnXla(KeptOnDevice[T]):
                 alias.clone()
                 return alias
         return copy
+
+
+def _check_computed(tensor: Tensor) -> None:
+    if _on_xla(tensor) and import_xla()._XLAC._check_tensor_need_materialization([tensor])[0]:
+        raise RuntimeError(
+            "Inside torch_xla.compile(full_graph=True), nobody knows yet whether this update will be skipped. Use "
+            "num_updates, the scheduler and the optimizer before apply(), inside after_step, or outside the function."
+        )
 
 
 def _at_once(fn: Callable[..., object], args: tuple[object, ...]) -> None:

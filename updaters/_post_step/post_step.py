@@ -17,6 +17,7 @@ from .._base.outcome import Later, Outcome
 from .._base.parts import Commit, Load
 from .._base.scalars import Flag
 from .._base.signals import hold_signals
+from .._base.snapshot import optimizers_in
 from .._health.monitor import Evidence, Monitor
 from ..scaler import LossScaler
 from .deferred import DeferredCalls
@@ -44,6 +45,7 @@ class PostStep:
 
     def __init__(self, monitor: Monitor, optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self.monitor, self._optimizers, self._device = monitor, optimizers, device
+        self._with_inner_ones = optimizers_in(optimizers)
         self.deferred = DeferredCalls()
         self.num_updates = 0
         """The real updates before the pending one."""
@@ -65,7 +67,7 @@ class PostStep:
         self.should_stop = self._stop_has_arrived or (not isinstance(stop, Tensor) and bool(stop))
         if isinstance(skip, Tensor) and schedulers is not None:
             pending.waiting = None
-            if (step := step_tentatively(schedulers, self._optimizers, self.num_updates + 1)) is None:
+            if (step := step_tentatively(schedulers, self._with_inner_ones, self.num_updates + 1)) is None:
                 pending.waiting = schedulers
             elif self.pending is pending:
                 pending.undo.append(step.undo)
@@ -93,8 +95,16 @@ class PostStep:
             yield
         finally:
             self._is_ahead = was_ahead
-            if not was_ahead and self.pending is not None and self.pending.tripwire is not None:
-                self.pending.tripwire.arm()
+            if not was_ahead:
+                self._arm()
+
+    def call_user(self, fn: Callable[..., object], *args: object) -> object:
+        """From inside `ahead`."""
+        self._arm()
+        try:
+            return fn(*args)
+        finally:
+            self._disarm()
 
     def settle(self) -> None:
         """Count the pending update, or take it back. The host waits, but for that update alone. It is no collective."""
@@ -138,6 +148,10 @@ class PostStep:
     def check(self, saved: int | None, load: Load) -> Commit:
         check_count("num_updates", count := saved or 0, least=0)
         return lambda: vars(self).update(num_updates=count, positions=Positions(None))
+
+    def _arm(self) -> None:
+        if self.pending is not None and self.pending.tripwire is not None:
+            self.pending.tripwire.arm()
 
     def _disarm(self) -> None:
         if self.pending is not None and self.pending.tripwire is not None:

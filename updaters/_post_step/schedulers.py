@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._base.checks import as_tuple, brief
 from .._base.optimizers import State
 from .._base.snapshot import optimizers_in
+from .tripwire import can_watch
 
 Schedulers = Any
 """One scheduler, a sequence of them, or None. torch's and timm's have no common base."""
@@ -111,6 +112,10 @@ def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], co
     if not all(map(_has_known_step, nested)):
         return None
     owners = [*optimizers, *(each.optimizer for each in nested)]
+    if not all(can_watch(type(each)) for each in (*nested, *owners)):
+        return None
+    for each in nested:  # Or if the first update is skipped, torch warns of a scheduler that steps too early.
+        each.optimizer._opt_called = True
     groups = {id(group): group for owner in owners for group in owner.param_groups}
     settings, states = list(map(_Change, groups.values())), [_Change(vars(each)) for each in nested]
 

@@ -6,8 +6,9 @@ an instance of a subclass. It stays the same object, and gets its own class back
 
 import threading
 import weakref
+from abc import ABCMeta
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 _WIRES: "weakref.WeakValueDictionary[int, Tripwire]" = weakref.WeakValueDictionary()
@@ -20,6 +21,7 @@ class Tripwire:
     def __init__(self, objects: Iterable[object], on_use: Callable[[], object]) -> None:
         self._objects, self._on_use = list({id(each): each for each in objects}.values()), weakref.WeakMethod(on_use)
         self._thread: int | None = None
+        self.muted = 0
 
     def arm(self) -> None:
         self._thread = threading.get_ident()
@@ -32,8 +34,15 @@ class Tripwire:
             _set_class(each, _own_class(each))
 
     def trip(self) -> None:
-        if self._thread == threading.get_ident() and (on_use := self._on_use()):
+        if self._thread == threading.get_ident() and not self.muted and (on_use := self._on_use()):
             on_use()
+
+
+@cache
+def can_watch(cls: type) -> bool:
+    """Not if making a subclass would run the user's code, which may keep a registry."""
+    hooks = [each for each in cls.__mro__[:-1] if "__init_subclass__" in vars(each) and each.__module__ != "typing"]
+    return type(cls) in (type, ABCMeta) and not hooks
 
 
 def _own_class(watched: object) -> type:
@@ -63,14 +72,28 @@ def _watched_class(cls: Any) -> type:
         trip(watched)
         cls.__setattr__(watched, name, value)
 
-    def zero_grad(watched: Any, *args: Any, **kwargs: Any) -> None:
-        """Many loops still have this call. It goes through the groups, but not for their rates."""
-        _set_class(watched, cls)
-        try:
-            watched.zero_grad(*args, **kwargs)
-        finally:
-            _set_class(watched, _watched_class(cls))
+    def reduce(watched: object, protocol: int) -> tuple[Any, ...]:
+        """For a pickle that is made without a wait, as in another thread."""
+        build, arguments, *rest = cls.__reduce_ex__(watched, protocol)
+        return build, tuple(cls if each is subclass else each for each in arguments), *rest
 
     members = {"__slots__": (), "__module__": cls.__module__, "_own_class": cls}
-    members |= {"__getattribute__": read, "__setattr__": write}
-    return type(cls)(cls.__name__, (cls,), members | ({"zero_grad": zero_grad} if hasattr(cls, "zero_grad") else {}))
+    members |= {"__getattribute__": read, "__setattr__": write, "__reduce_ex__": reduce}
+    if hasattr(cls, "zero_grad"):  # Many loops still have this call. It reads the groups, but not for their rates.
+        members["zero_grad"] = _muted(cls.zero_grad)
+    subclass = type(cls)(cls.__name__, (cls,), members)
+    return subclass
+
+
+def _muted(method: Callable[..., object]) -> Callable[..., object]:
+    @wraps(method)
+    def call(watched: object, *args: Any, **kwargs: Any) -> object:
+        if (wire := _WIRES.get(id(watched))) is None:
+            return method(watched, *args, **kwargs)
+        wire.muted += 1
+        try:
+            return method(watched, *args, **kwargs)
+        finally:
+            wire.muted -= 1
+
+    return call

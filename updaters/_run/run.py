@@ -124,19 +124,18 @@ class Run:
     def call(self, work: Callable[[], R], trains: bool = True) -> R:
         """Run what may add to the window or update. Ctrl-C and a handler that saves the run wait for its end."""
         self.check_usable()
-        with self.post_step.ahead():
+        self.device.begin_call(self.post_step)
+        self.check_usable()  # A deferred function may have closed the updater.
+        with hold_signals(), no_grad_no_autocast(self.torch_device), self.post_step.ahead():
             if trains:
                 self._check_ready()
-            self.device.begin_call(self.post_step)
-            self.check_usable()  # A deferred function may have closed the updater.
-            with hold_signals(), no_grad_no_autocast(self.torch_device):
-                self.device.catch_up(self.post_step)
-                self.notes.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
-                result = work()
-                self.notes.ever_trained.follow(window_is_open=bool(self.accumulator.window.count))
-            # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
-            stuck = self.monitor.stuck is not None and not self.accumulator.window.count
-            self.device.end_call(self.post_step, result)
+            self.device.catch_up(self.post_step)
+            self.notes.thread, self.ranks.stop = threading.get_ident(), float(self.stop_requested)
+            result = work()
+            self.notes.ever_trained.follow(window_is_open=bool(self.accumulator.window.count))
+        # A rank that reports or saves learns of an error early. All ranks know of it once they have updated.
+        stuck = self.monitor.stuck is not None and not self.accumulator.window.count
+        self.device.end_call(self.post_step, result)
         if stuck:
             self.monitor.raise_if_stuck()
         return result

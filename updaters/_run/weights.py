@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def import_weights(run: Run, state: Mapping[str, Any], strict: bool) -> Any:
 def edit_weights(run: Run, fn: Callable[[str, Tensor], object]) -> None:
     check_callable("fn", fn)
     with run.access(closed_for="edit_weights", settles=False):
-        transfer.edit_weights(run.parameters, fn)
+        transfer.edit_weights(run.parameters, partial(run.post_step.call_user, fn))
 
 
 def sync_weights(run: Run) -> None:
