@@ -278,7 +278,8 @@ def test_another_thread_may_pickle_the_scheduler_and_zero_grad_stays_itself(kind
     push(updater, [1.0])
     with ThreadPoolExecutor(1) as pool:
         assert type(pickle.loads(pool.submit(pickle.dumps, updater.scheduler).result())) is ExponentialLR
-    assert "set_to_none" in inspect.signature(zero_grad := updater.optimizer.zero_grad).parameters
+    zero_grad = updater.optimizer.zero_grad
+    assert "set_to_none" in inspect.signature(zero_grad).parameters
     updater.flush()
     zero_grad()
     assert type(updater.optimizer) is torch.optim.SGD

@@ -111,8 +111,9 @@ class PostStep:
         if (pending := self.pending) is None:
             return
         with hold_signals(), no_grad_no_autocast(self._device):
+            outcome = pending.outcome.get()
             self._disarm()
-            outcome, self.pending = pending.outcome.get(), None
+            self.pending = None
             self._stop_has_arrived |= bool(outcome.stop)
             if outcome.skipped:
                 for undo in reversed(pending.undo):

@@ -112,7 +112,7 @@ def step_tentatively(schedulers: Schedulers, optimizers: Sequence[Optimizer], co
     if not all(map(_has_known_step, nested)):
         return None
     owners = [*optimizers, *(each.optimizer for each in nested)]
-    if not all(can_watch(type(each)) for each in (*nested, *owners)):
+    if not all(map(can_watch, (*nested, *owners))):
         return None
     for each in nested:  # Or if the first update is skipped, torch warns of a scheduler that steps too early.
         each.optimizer._opt_called = True

@@ -38,11 +38,10 @@ class Tripwire:
             on_use()
 
 
-@cache
-def can_watch(cls: type) -> bool:
+def can_watch(candidate: object) -> bool:
     """Not if making a subclass would run the user's code, which may keep a registry."""
-    hooks = [each for each in cls.__mro__[:-1] if "__init_subclass__" in vars(each) and each.__module__ != "typing"]
-    return type(cls) in (type, ABCMeta) and not hooks
+    cls = type(candidate)
+    return type(cls) in (type, ABCMeta) and getattr(cls.__init_subclass__, "__module__", None) in (None, "typing")
 
 
 def _own_class(watched: object) -> type:
