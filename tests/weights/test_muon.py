@@ -250,6 +250,7 @@ def test_the_operators_do_not_grow_with_the_matrices_of_one_shape(cls, dtype):
 def test_the_step_needs_little_more_memory_than_the_gradients(monkeypatch):
     """The bucket is as small beside this model as the real one is beside a real model."""
     monkeypatch.setattr(stacks, "_BUCKET_WITHOUT_LAUNCHES", 2 * 128 * 128)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its products take memory that depends on the CPU.
     model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(48))).bfloat16()
     updater = Updater(model, torch.optim.Muon(model.parameters(), ns_steps=2), clip_value=1.0, state_bits=8)
 
