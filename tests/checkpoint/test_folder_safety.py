@@ -310,6 +310,7 @@ def test_two_processes_that_keep_one_never_delete_both(updater, tmp_path):
 
 @posix
 @pytest.mark.parametrize(("ranks", "background"), [(1, False), (1, True), (2, False), (2, True)])
+@pytest.mark.any_torch
 def test_a_kill_leaves_a_whole_checkpoint(ranks, background):
     counts = in_a_fork(mishaps.kill_saves, 2, ranks, background)
     assert counts["old"] + counts["new"] == 2

@@ -22,11 +22,13 @@ def on_ranks_measure():
     assert len(sharded.replica_check(setup.workload, way, rounds=1)) == 2
 
 
+@pytest.mark.any_torch
 def test_the_contenders_must_agree(two):
     two(on_ranks_measure)
 
 
 @pytest.mark.skipif(not link.can_measure(torch.device("cpu")), reason="It needs Linux and a C compiler.")
+@pytest.mark.any_torch
 def test_the_wire_carries_each_gradient_and_each_weight_once():
     setup = resident.Setup(torch.device("cpu"), torch.bfloat16, layers=1, width=256)
     ways = {"DDP": sharded.Way(shard_state=True), "owners": sharded.Way(shard_state=True, wraps=False)}

@@ -25,11 +25,14 @@ import runpy, sys
 sys.modules.update(numpy=None, timm=None, triton=None)
 runpy.run_module("updaters", run_name="__main__")
 """
-# Compiling takes most of the time on XLA. This precision has both a scaler and masters.
-IN_ONE_PRECISION = """
+
+
+def in_precisions(*names):
+    return f"""
 import runpy
-from updaters._selftest.cases import PRECISIONS
-PRECISIONS[:] = [each for each in PRECISIONS if each.name == "fp16-true"]
+from updaters._selftest import cases, speed
+cases.PRECISIONS[:] = [each for each in cases.PRECISIONS if each.name in {names}]
+speed.sizes = lambda machine: (2, 4096)
 runpy.run_module("updaters", run_name="__main__")
 """
 
@@ -56,15 +59,17 @@ def test_it_passes_with_torch_alone():
     out = python("-c", WITH_TORCH_ALONE, "check", "--device", "cpu")
     assert cases_that_are("right", out) == every()
     assert f"torch {torch.__version__}" in out and "**Passed**: 20 right" in out
+    assert all(float(rows(out)[case]["Muon"]) < 6e-2 for case in every(steps=["kernels", "8-bit"]))
     assert all(min(pair(row["host ms"])) > 0 and row["device ms"] == "-" for row in rows(out).values())
 
 
 @pytest.mark.any_torch
 def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
-    out = python(*TORCHRUN, "-m", "updaters", "check", "--device", "cpu", TMPDIR=str(tmp_path))
-    kinds = {("fp32", "plain"), ("fp16-mixed", "torch"), *every(["bf16-true"], ["plain", "kernels", "8-bit"])}
+    (tmp_path / "short.py").write_text(in_precisions("fp16-mixed", "bf16-true"))
+    out = python(*TORCHRUN, tmp_path / "short.py", "check", "--device", "cpu", TMPDIR=str(tmp_path))
+    kinds = {("fp16-mixed", "torch"), *every(["bf16-true"], ["plain", "kernels", "8-bit"])}
     sharded = {(*kind, way) for kind in kinds for way in ("DDP", "process_group")}
-    assert cases_that_are("right", out) == every() | sharded
+    assert cases_that_are("right", out) == every(["fp16-mixed", "bf16-true"]) | sharded
     for case in sharded:
         assert 50 <= int(rows(out)[case]["state"].rstrip("%")) <= 55
         assert 0 <= float(rows(out)[case]["Muon"]) < 6e-2
@@ -73,7 +78,7 @@ def test_it_passes_under_torchrun_with_shard_state_and_prints_once(tmp_path):
 
 
 def test_it_passes_on_two_ranks_in_float32(tmp_path):
-    """The short form of the test above, for every version of torch."""
+    """This one runs on every version of torch."""
     out = output_of(BROKEN, "none", ranks=2, TMPDIR=str(tmp_path))
     assert cases_that_are("right", out) == every(["fp32"]) | {("fp32", "plain", x) for x in ("DDP", "process_group")}
     assert "not saved" not in out
@@ -88,7 +93,8 @@ def test_it_passes_on_a_gpu():
 
 @pytest.mark.skipif(not find_spec("torch_xla"), reason="needs torch_xla")
 def test_it_passes_on_xla_and_says_what_cannot_run():
-    out = python("-c", IN_ONE_PRECISION, "check", "--device", "xla", PJRT_DEVICE="CPU", XLA_FLAGS=QUICK_COMPILES)
+    program = in_precisions("fp16-true")  # Compiling takes most of the time. This one has both a scaler and masters.
+    out = python("-c", program, "check", "--device", "xla", PJRT_DEVICE="CPU", XLA_FLAGS=QUICK_COMPILES)
     assert cases_that_are("right", out) == {("fp16-true", "plain")}
     assert cases_that_are("cannot run", out) == every(["fp16-true"], ["torch", "kernels", "8-bit"])
     row = rows(out)["fp16-true", "plain"]

@@ -310,6 +310,7 @@ def with_equal_layers():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's resident memory")
+@pytest.mark.any_torch
 def test_the_memory_of_the_first_gradients_is_used_again():
     in_fresh_process(with_equal_layers, OMP_NUM_THREADS="1")
 
