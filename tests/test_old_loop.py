@@ -376,6 +376,13 @@ def test_with_a_scale_or_a_weight_a_custom_loss_must_use_its_incoming_gradient(f
             assert values(model.w[0]) == [expected]
 
 
+def test_a_scaled_custom_loss_is_divided_before_its_backward_pass_as_in_a_plain_loop():
+    model, incoming = Weights([0.0]), []
+    updater = create_updater(model, plain_sgd()(model.parameters()), accum_steps=4, loss_scale=8.0)
+    updater.apply(custom_loss(lambda ctx, grad: incoming.append(float(grad)) or ctx.grad * grad, model))
+    assert incoming == [8 / 4]
+
+
 def test_the_weight_of_a_lone_batch_does_not_reach_a_custom_loss():
     model = Weights([0.0])
     assert Updater(model, plain_sgd()(model.parameters())).apply(custom_loss(IGNORE[0], model), weight=7).grad_norm == 1

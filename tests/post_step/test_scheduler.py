@@ -205,6 +205,13 @@ def test_whatever_the_loop_reads_of_the_schedule_is_at_the_true_count(kind, grad
         assert (type(updater.optimizer), type(updater.scheduler)) == (torch.optim.SGD, ExponentialLR)
 
 
+def test_a_rate_that_is_a_tensor_is_the_true_one_after_a_skip(kind):
+    updater = halving(kind, torch.tensor(1.0))
+    for slope in (1.0, math.nan):
+        push(updater, [slope])
+    assert float(updater.optimizer.param_groups[0]["lr"]) == 0.5
+
+
 @pytest.mark.parametrize("between", ["nothing", "micro-batch", "edit", "reset", "zero_grad"])
 @pytest.mark.parametrize("by", ["plateau", "hand"])
 def test_a_rate_that_is_computed_from_the_current_one_after_a_skip(kind, by, between):

@@ -233,6 +233,21 @@ def test_a_tensor_without_an_owner_may_thaw_only_between_windows(two):
     two(on_ranks_subclass_in_a_window)
 
 
+def on_ranks_loss_that_ignores_its_weight():
+    class Deaf(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight.sum())
+        backward = staticmethod(lambda ctx, _: torch.ones(2))
+
+    model = Weights(torch.zeros(2))
+    with pytest.raises(RuntimeError, match="backward ignores"):
+        build(model).apply(Deaf.apply(model.w[0]), weight=1 + dist.get_rank())
+    assert values(model.w[0]) == [0.0, 0.0]
+
+
+def test_on_several_ranks_even_a_lone_batchs_weight_must_reach_a_custom_loss(two):
+    two(on_ranks_loss_that_ignores_its_weight)
+
+
 def on_ranks_shared_memory(shard_state):
     """Autograd gives `a` and `b` views of one gradient, which it has yet to pass on to `c`."""
     model = Weights(*[torch.zeros(64)] * 3)
